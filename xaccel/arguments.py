@@ -1,0 +1,45 @@
+"""Checks on users' arguments, made once at the public edge."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import numbers
+from collections.abc import Iterable
+
+from xaccel.errors import ConfigError
+
+
+def choice(what: str, value: object, choices: Iterable[str]) -> str:
+    """Return `value` if it is among `choices`; otherwise list them and suggest the nearest."""
+    valid = list(choices)
+    if isinstance(value, str) and value in valid:
+        return value
+    near = difflib.get_close_matches(str(value).lower(), valid, n=1)
+    hint = f" Did you mean {near[0]!r}?" if near else ""
+    listed = f"The choices are: {', '.join(valid)}." if valid else "There are none: leave it out."
+    raise ConfigError(f"Unknown {what} {value!r}.{hint} {listed}")
+
+
+def whole(name: str, value: object, *, least: int = 1) -> int:
+    """Return `value` as an int if it is a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ConfigError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def positive(name: str, value: object, *, or_zero: bool = False) -> float:
+    """Return `value` as a float if it is finite and above zero."""
+    if not isinstance(value, bool) and isinstance(value, numbers.Real):
+        number = float(value)
+        if math.isfinite(number) and (number > 0 or (or_zero and number == 0)):
+            return number
+    bound = "of zero or more" if or_zero else "above zero"
+    raise ConfigError(f"{name} must be a finite number {bound}, not {value!r}.")
+
+
+def flag(name: str, value: object) -> bool:
+    """Return `value` if it is True or False, since a string such as "false" would count as true."""
+    if value not in (True, False):
+        raise ConfigError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
