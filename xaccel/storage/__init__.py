@@ -1,0 +1,22 @@
+"""Checkpoints on disk, with no framework. docs/checkpoint-format.md describes the format."""
+
+from xaccel.storage.manifest import NewerFormatError
+from xaccel.storage.packing import pack, unpack
+from xaccel.storage.series import Series
+from xaccel.storage.snapshots import Snapshot, is_checkpoint, read, write
+from xaccel.storage.tensors import HostTensor
+from xaccel.storage.trees import freeze, thaw
+
+__all__ = [
+    "HostTensor",
+    "NewerFormatError",
+    "Series",
+    "Snapshot",
+    "freeze",
+    "is_checkpoint",
+    "pack",
+    "read",
+    "thaw",
+    "unpack",
+    "write",
+]

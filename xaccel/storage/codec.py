@@ -1,0 +1,125 @@
+"""A tree of state as JSON, plus a table of the tensors that the JSON refers to.
+
+What JSON has stands for itself. Any other value is an object whose "type" says what it is.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict, deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from xaccel.storage import trees
+from xaccel.storage.strict_json import expect, expect_sizes
+from xaccel.storage.tensors import DTYPES, HostTensor
+
+_COLLECTIONS = {kind.__name__: kind for kind in trees.COLLECTIONS}
+_MAPPINGS = {kind.__name__: kind for kind in trees.MAPPINGS}
+_NUMPY_DTYPE = re.compile(rf"[<>|][{trees.ARRAY_KINDS}][1-9]\d*(\[\w+\])?")
+
+
+def encode(tree: Any, tensors: dict[str, HostTensor], path: str = "state", depth: int = 0) -> Any:
+    """Return `tree` as JSON values, and add its arrays, uncopied, to `tensors`."""
+
+    def child(value: Any, key: object) -> Any:
+        return encode(value, tensors, trees.path_to(path, key), depth + 1)
+
+    trees.check_depth(path, depth)
+    kind = dict if type(tree) is defaultdict else type(tree)
+    if kind in trees.MAPPINGS:
+        pairs = [[child(key, key), child(value, key)] for key, value in tree.items()]
+        return {"type": kind.__name__, "items": pairs}
+    if kind in trees.COLLECTIONS or kind is deque:
+        items = [child(item, index) for index, item in enumerate(tree)]
+        if kind is deque:
+            return {"type": "deque", "items": items, "maxlen": tree.maxlen}
+        return items if kind is list else {"type": kind.__name__, "items": items}
+    return _encode_leaf(tree, tensors, path)
+
+
+def _encode_leaf(leaf: Any, tensors: dict[str, HostTensor], path: str) -> Any:
+    def store(tensor: HostTensor) -> str:
+        key = str(len(tensors))
+        tensors[key] = tensor
+        return key
+
+    if type(leaf) is int and abs(leaf) >= 1 << 53:  # other JSON readers would round it
+        return {"type": "int", "hex": hex(leaf)}
+    if type(leaf) is float and not math.isfinite(leaf):
+        return {"type": "float", "value": repr(leaf)}
+    if type(leaf) is bytes:
+        return {"type": "bytes", "key": store(HostTensor("uint8", np.frombuffer(leaf, np.uint8)))}
+    if type(leaf) in trees.IMMUTABLE:
+        return leaf
+    if isinstance(leaf, HostTensor):
+        return {"type": "tensor", "key": store(leaf)}
+    if not trees.is_array(leaf):
+        raise trees.unsupported(leaf, path)
+    array, kind = np.asarray(leaf), "array" if type(leaf) is np.ndarray else "scalar"
+    if array.dtype.name in DTYPES and array.dtype.isnative:
+        return {"type": kind, "key": store(HostTensor(array.dtype.name, array))}
+    key = store(HostTensor("uint8", array.ravel().view(np.uint8)))
+    return {"type": kind, "key": key, "dtype": array.dtype.str, "shape": list(array.shape)}
+
+
+def decode(node: Any, tensors: Mapping[str, HostTensor], path: str = "state") -> Any:
+    """Return the tree that `encode` turned into `node`. A malformed node is a ValueError."""
+    if type(node) is list:
+        return [decode(item, tensors, f"{path}[{index}]") for index, item in enumerate(node)]
+    if type(node) is not dict:
+        return node
+    kind = expect(node.get("type"), str, f"the type of {path}")
+    try:
+        if kind in _MAPPINGS:
+            return _MAPPINGS[kind](_decode_pairs(node, tensors, path))
+        if kind in _COLLECTIONS or kind == "deque":
+            items = decode(expect(node.get("items"), list, f"the items of {path}"), tensors, path)
+            if kind != "deque":
+                return _COLLECTIONS[kind](items)
+            limit = node.get("maxlen")
+            if limit is not None:
+                expect_sizes([limit], f"the maxlen of {path}")
+            return deque(items, limit)
+        return _decode_leaf(kind, node, tensors, path)
+    except (TypeError, OverflowError) as error:  # an unhashable key, or a dtype that NumPy lacks
+        raise ValueError(f"{path} is not a valid {kind} ({error})") from None
+
+
+def _decode_pairs(node: Any, tensors: Mapping[str, HostTensor], path: str) -> dict[Any, Any]:
+    pairs = {}
+    for pair in expect(node.get("items"), list, f"the items of {path}"):
+        if type(pair) is not list or len(pair) != 2:
+            raise ValueError(f"each item of {path} must be a key and a value")
+        key = decode(pair[0], tensors, f"a key of {path}")
+        pairs[key] = decode(pair[1], tensors, trees.path_to(path, key))
+    return pairs
+
+
+def _decode_leaf(kind: str, node: Any, tensors: Mapping[str, HostTensor], path: str) -> Any:
+    if kind == "int" and re.fullmatch("-?0x[0-9a-f]+", expect(node.get("hex"), str, path)):
+        return int(node["hex"], 16)
+    if kind == "float" and node.get("value") in ("nan", "inf", "-inf"):
+        return float(node["value"])
+    if kind not in ("tensor", "bytes", "array", "scalar"):
+        raise ValueError(f"{path} has an unknown type or a wrong value for {kind[:40]!r}")
+    key = expect(node.get("key"), str, f"the key of {path}")
+    if key not in tensors:
+        raise ValueError(f"{path} refers to tensor {key[:40]!r}, which is missing")
+    if kind == "tensor":
+        return tensors[key]
+    array = tensors[key].array
+    if kind == "bytes":
+        return array.tobytes()
+    if "dtype" in node:
+        name = expect(node["dtype"], str, f"the dtype of {path}")
+        shape = expect_sizes(node.get("shape"), f"the shape of {path}")
+        if not _NUMPY_DTYPE.fullmatch(name):
+            raise ValueError(f"{path} has the unknown dtype {name[:40]!r}")
+        if math.prod(shape) * np.dtype(name).itemsize != array.nbytes:
+            raise ValueError(f"the dtype and shape of {path} do not fit tensor {key!r}")
+        array = array.ravel().view(name).reshape(shape)
+    return array[()] if kind == "scalar" else array

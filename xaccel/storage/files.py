@@ -1,0 +1,96 @@
+"""Single files of a checkpoint: written durably, and read against their size and checksum."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from xaccel.errors import CheckpointError
+from xaccel.storage import tensor_files
+from xaccel.storage.tensors import CHUNK_BYTES, HostTensor
+
+
+class Seal(NamedTuple):
+    """What the manifest records of a file."""
+
+    size: int
+    sha256: str
+
+
+def create(path: Path, pieces: Iterable[bytes | memoryview]) -> Seal:
+    """Write a new file, and return once it is on the disk."""
+    digest = hashlib.sha256()
+    with path.open("xb") as file:
+        for piece in pieces:
+            digest.update(piece)
+            file.write(piece)
+        file.flush()
+        os.fsync(file.fileno())
+        return Seal(file.tell(), digest.hexdigest())
+
+
+@contextmanager
+def blame(path: Path) -> Iterator[None]:
+    """Turn a failure to read or to understand `path` into a CheckpointError that names it."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise CheckpointError(
+            f"{path} is missing. Restore it, or use another checkpoint."
+        ) from error
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except ValueError as error:
+        raise CheckpointError(
+            f"{path} is damaged: {error}. Restore it, or use another checkpoint."
+        ) from error
+
+
+def open_plain(path: Path) -> io.BufferedReader:
+    """Open a regular file. A link could lead out of the folder, and a pipe would never end."""
+    if not stat.S_ISREG(path.lstat().st_mode):
+        raise ValueError("it must be a regular file, not a link, a folder or a device")
+    return path.open("rb")
+
+
+def load(path: Path, seal: Seal) -> dict[str, HostTensor]:
+    """Return the tensors of a safetensors file, if it is still as it was sealed."""
+    digest = hashlib.sha256()
+    with blame(path), open_plain(path) as file:
+
+        def read_into(buffer: memoryview) -> int:
+            count = file.readinto(buffer)
+            digest.update(buffer[:count])
+            return count
+
+        _check_size(path, seal)
+        tensors = tensor_files.deserialize(read_into, seal.size)
+        _check_digest(digest.hexdigest(), seal)
+        return tensors
+
+
+def verify(path: Path, seal: Seal) -> None:
+    """Check that a file is still as it was sealed, without holding it in memory."""
+    digest = hashlib.sha256()
+    with blame(path), open_plain(path) as file:
+        _check_size(path, seal)
+        while piece := file.read(CHUNK_BYTES):
+            digest.update(piece)
+        _check_digest(digest.hexdigest(), seal)
+
+
+def _check_size(path: Path, seal: Seal) -> None:
+    size = path.stat().st_size
+    if size != seal.size:
+        raise ValueError(f"it has {size} bytes, but manifest.json lists {seal.size}")
+
+
+def _check_digest(sha256: str, seal: Seal) -> None:
+    if sha256 != seal.sha256:
+        raise ValueError("its checksum differs from the one in manifest.json")

@@ -1,0 +1,85 @@
+"""Exclusive locks that end with the process that took them."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+
+from xaccel.errors import CheckpointError
+
+_descriptors: set[int] = set()
+_no_fork = threading.RLock()
+
+
+def _close_in_child() -> None:
+    # A lock lasts while any copy of its descriptor is open, and a loader's forked workers can
+    # outlive a killed parent.
+    while _descriptors:
+        os.close(_descriptors.pop())
+    _no_fork.release()
+
+
+os.register_at_fork(
+    before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_close_in_child
+)
+
+
+@contextmanager
+def locked(file: Path, folder: Path) -> Iterator[None]:
+    """Be the only writer of `folder`, by holding a lock on `file`, which exists only meanwhile."""
+    owner = os.getpid()
+    with _no_fork:
+        descriptor = _acquire(file, folder)
+        _descriptors.add(descriptor)
+    try:
+        yield
+    finally:
+        if os.getpid() == owner:
+            with suppress(OSError):  # a lock file that stays behind stops nobody
+                file.unlink()
+            with _no_fork:
+                _descriptors.remove(descriptor)
+                os.close(descriptor)
+
+
+def _acquire(file: Path, folder: Path) -> int:
+    while True:
+        descriptor = os.open(file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        try:
+            _lock(descriptor, folder)
+            # The last holder may have removed the file between our opening and our locking it.
+            with suppress(FileNotFoundError):
+                if os.path.samestat(os.fstat(descriptor), file.stat()):
+                    return descriptor
+        except BaseException:
+            os.close(descriptor)
+            raise
+        os.close(descriptor)
+
+
+def _lock(descriptor: int, folder: Path) -> None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise CheckpointError(
+            f"Another run is writing to {folder}. Stop it, or give this run a folder of its own."
+        ) from None
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):
+            raise
+        _warn_once()
+
+
+@cache
+def _warn_once() -> None:
+    logging.getLogger("xaccel").warning(
+        "The file system that holds the checkpoints has no locks, so nothing stops two runs from "
+        "writing to one folder. Give each run a folder of its own."
+    )

@@ -1,0 +1,105 @@
+"""manifest.json: the format's version, the list of files, and the state that is not tensors."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from xaccel.errors import CheckpointError
+from xaccel.storage import files, strict_json
+from xaccel.storage.strict_json import expect
+
+FORMAT = "xaccel-checkpoint"
+VERSION = 1
+
+NAME = "manifest.json"
+STATE_FILE = "state.safetensors"
+TENSOR_FILE = re.compile(r"(state|model|model-[0-9]+)\.safetensors")
+
+_BLANK = "0" * 64
+
+
+class NewerFormatError(CheckpointError):
+    """A later release of xaccel wrote the checkpoint. It is not damaged, so do not pass it over."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The seal of each file, the file of each model, and the encoded state."""
+
+    seals: dict[str, files.Seal]
+    models: dict[str, str]
+    state: Any
+
+
+def save(folder: Path, manifest: Manifest) -> None:
+    """Write the manifest. Its checksum is that of the file with zeros in the checksum's place."""
+    fields = {
+        "format": FORMAT,
+        "version": VERSION,
+        "sha256": _BLANK,
+        "files": {name: seal._asdict() for name, seal in manifest.seals.items()},
+        "models": manifest.models,
+        "state": manifest.state,
+    }
+    data = strict_json.dump(fields)
+    checksum = hashlib.sha256(data).hexdigest()
+    files.create(folder / NAME, [data.replace(_BLANK.encode(), checksum.encode(), 1)])
+
+
+def load(folder: Path) -> Manifest:
+    """Read and check the manifest, apart from its state, which only decoding can check."""
+    path = folder / NAME
+    with files.blame(path), files.open_plain(path) as file:
+        strict_json.check_size(path.stat().st_size)
+        data = file.read()
+        fields = expect(strict_json.parse(data), dict, "the manifest")
+        _check_version(fields, path)
+        checksum = expect(fields.get("sha256"), str, "'sha256'")
+        blanked = data.replace(checksum.encode(), _BLANK.encode(), 1)
+        if hashlib.sha256(blanked).hexdigest() != checksum:
+            raise ValueError("its 'sha256' does not match its contents")
+        return _understand(fields)
+
+
+def is_ours(folder: Path) -> bool:
+    """Return whether the folder has a manifest that opens like ours, whatever follows."""
+    try:
+        with files.open_plain(folder / NAME) as file:
+            opening = file.read(4096)
+    except (OSError, ValueError):
+        return False
+    return re.search(rb'"format"\s*:\s*"%b"' % FORMAT.encode(), opening) is not None
+
+
+def _check_version(fields: dict[str, Any], path: Path) -> None:
+    if fields.get("format") != FORMAT:
+        raise CheckpointError(f"{path} is not xaccel's: its 'format' is not {FORMAT!r}.")
+    version = expect(fields.get("version"), int, "'version'")
+    if version > VERSION:
+        raise NewerFormatError(
+            f"{path} has format version {version}, which is newer than the version {VERSION} "
+            "that this release reads. Upgrade xaccel."
+        )
+    if version < 1:
+        raise ValueError(f"there is no 'version' {version}")
+
+
+def _understand(fields: dict[str, Any]) -> Manifest:
+    seals = {}
+    for name, entry in expect(fields.get("files"), dict, "'files'").items():
+        if not TENSOR_FILE.fullmatch(name):
+            raise ValueError(f"'files' names {name[:200]!r}, which is no file of a checkpoint")
+        seal = expect(entry, dict, f"the entry for {name}")
+        seals[name] = files.Seal(
+            expect(seal.get("size"), int, f"the 'size' of {name}"),
+            expect(seal.get("sha256"), str, f"the 'sha256' of {name}"),
+        )
+    models = expect(fields.get("models"), dict, "'models'")
+    used = [expect(file, str, f"the file of model {name!r}") for name, file in models.items()]
+    if sorted([*used, STATE_FILE]) != sorted(seals):
+        raise ValueError(f"'files' must list {STATE_FILE} and one file for each of 'models'")
+    return Manifest(seals, models, fields.get("state"))

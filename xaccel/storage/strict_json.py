@@ -1,0 +1,69 @@
+"""JSON that may be damaged. Whatever is wrong with it is a ValueError, which says what."""
+
+from __future__ import annotations
+
+import json
+import reprlib
+from typing import Any, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+
+MAX_BYTES = 64 << 20
+MAX_NESTING = 256
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+
+
+def dump(value: object) -> bytes:
+    """Return `value` as JSON, unless `parse` would refuse it for its size."""
+    # json.dumps would hold the GIL from start to end.
+    pieces = json.JSONEncoder(allow_nan=False, separators=(",", ":")).iterencode(value)
+    data = bytearray()
+    for piece in pieces:
+        data += piece.encode()
+    check_size(len(data))
+    return bytes(data)
+
+
+def parse(data: bytes) -> Any:
+    """Return the value that `data` spells."""
+    if _nesting(data) > MAX_NESTING:
+        raise ValueError(f"its JSON is nested more than {MAX_NESTING} deep")
+    try:
+        return json.loads(data.decode())
+    except ValueError as error:
+        raise ValueError(f"it is not valid JSON ({error})") from None
+
+
+def check_size(size: int) -> None:
+    """Refuse an absurd amount of JSON."""
+    if size > MAX_BYTES:
+        raise ValueError(f"{size} bytes of JSON are over the limit of {MAX_BYTES}")
+
+
+def expect(value: object, kind: type[T], what: str) -> T:
+    """Return `value` if its type is exactly `kind`, so that `true` is no number."""
+    if type(value) is not kind:
+        raise ValueError(f"{what} must be of type {kind.__name__}, not {reprlib.repr(value)}")
+    return value
+
+
+def expect_sizes(value: object, what: str) -> list[int]:
+    """Return `value` if it is a short list of whole numbers, such as a shape."""
+    sizes = expect(value, list, what)
+    if len(sizes) > 64 or not all(type(size) is int and 0 <= size < 1 << 63 for size in sizes):
+        raise ValueError(f"{what} must be a list of sizes, not {reprlib.repr(value)}")
+    return sizes
+
+
+def _nesting(data: bytes) -> int:
+    # The parser recurses, and overflows the C stack in a program that raised the recursion limit.
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
+    quotes = marks == ord('"')
+    brackets = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
+    opens = (brackets == ord("[")) | (brackets == ord("{"))
+    # The sum may wrap, but only after it has passed the limit.
+    return int(np.cumsum(opens.view(np.int8) * 2 - 1, dtype=np.int16).max(initial=0))

@@ -1,0 +1,110 @@
+"""The safetensors format, as a stream.
+
+The library would not do. Its NumPy writer holds the GIL while it writes, which stalls training
+during a background save, and older releases first copy every tensor. Its NumPy reader lacks
+bfloat16 and float8. Streaming also lets one pass both move the bytes and take their checksum.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from xaccel.storage import strict_json
+from xaccel.storage.strict_json import expect, expect_sizes
+from xaccel.storage.tensors import DTYPES, HostTensor, chunks
+
+METADATA = "__metadata__"
+
+_NAMES = {dtype.code: name for name, dtype in DTYPES.items() if dtype.code}
+
+
+class _Entry(NamedTuple):
+    start: int
+    end: int
+    key: str
+    dtype: str
+    shape: list[int]
+
+
+def serialize(tensors: Mapping[str, HostTensor]) -> Iterator[memoryview]:
+    """Yield the bytes of a safetensors file, in small pieces."""
+    # With the widest elements first, every tensor is aligned for readers that map the file.
+    stored = sorted(tensors, key=lambda key: -tensors[key].array.itemsize)
+    offsets, end = {}, 0
+    for key in stored:
+        start, end = end, end + tensors[key].array.nbytes
+        offsets[key] = [start, end]
+
+    metadata = {"format": "pt"}  # transformers refuses a file without it
+    header: dict[str, object] = {METADATA: metadata}
+    for key, tensor in tensors.items():
+        code, shape = DTYPES[tensor.dtype].code, list(tensor.shape)
+        if code is None:
+            metadata[f"dtype:{key}"] = tensor.dtype
+            code, shape = "U8", [*shape, tensor.array.itemsize]
+        header[key] = {"dtype": code, "shape": shape, "data_offsets": offsets[key]}
+    text = strict_json.dump(header)
+    text += b" " * (-len(text) % 8)
+
+    yield memoryview(len(text).to_bytes(8, "little") + text)
+    for key in stored:
+        for chunk in chunks(tensors[key].array):
+            yield chunk.astype(chunk.dtype.newbyteorder("<"), copy=False).view(np.uint8).data
+
+
+def deserialize(read_into: Callable[[memoryview], int], size: int) -> dict[str, HostTensor]:
+    """Read a safetensors file of `size` bytes into new arrays. Damage is a ValueError."""
+
+    def fill(buffer: memoryview) -> memoryview:
+        if read_into(buffer) != len(buffer):
+            raise ValueError("it ends early")
+        return buffer
+
+    length = int.from_bytes(fill(memoryview(bytearray(8))), "little")
+    strict_json.check_size(length)
+    text = bytes(fill(memoryview(bytearray(length))))
+    entries = _entries(strict_json.parse(text))
+    _check_layout(entries, size - 8 - length)
+
+    tensors = {}
+    for start, end, key, dtype, shape in sorted(entries):
+        data = np.empty(end - start, np.uint8)
+        for chunk in chunks(data):
+            fill(chunk.data)
+        held_as = np.dtype(DTYPES[dtype].held_as)
+        array = data.view(held_as.newbyteorder("<")).astype(held_as, copy=False)
+        tensors[key] = HostTensor(dtype, array.reshape(shape))
+    return {entry.key: tensors[entry.key] for entry in entries}
+
+
+def _entries(parsed: object) -> list[_Entry]:
+    header = expect(parsed, dict, "its header")
+    metadata = expect(header.pop(METADATA, {}), dict, METADATA)
+    entries = []
+    for key, value in header.items():
+        fields = expect(value, dict, f"tensor {key!r}")
+        dtype = _NAMES.get(expect(fields.get("dtype"), str, f"the dtype of {key!r}"))
+        shape = expect_sizes(fields.get("shape"), f"the shape of {key!r}")
+        offsets = expect_sizes(fields.get("data_offsets"), f"the offsets of {key!r}")
+        if f"dtype:{key}" in metadata:
+            dtype, shape = expect(metadata[f"dtype:{key}"], str, f"dtype:{key}"), shape[:-1]
+        if dtype is None or dtype not in DTYPES or len(offsets) != 2:
+            raise ValueError(f"tensor {key!r} has an unknown dtype or wrong offsets")
+        entries.append(_Entry(offsets[0], offsets[1], key, dtype, shape))
+    return entries
+
+
+def _check_layout(entries: list[_Entry], size: int) -> None:
+    """Check that the tensors fill the file exactly, so that no header can ask for more memory."""
+    position = 0
+    for start, end, key, dtype, shape in sorted(entries):
+        needed = math.prod(shape) * np.dtype(DTYPES[dtype].held_as).itemsize
+        if start != position or end - start != needed:
+            raise ValueError(f"the offsets of tensor {key!r} do not fit its shape and place")
+        position = end
+    if position != size:
+        raise ValueError(f"its header lists {position} bytes of tensors, but {size} follow")

@@ -1,0 +1,103 @@
+"""A framework's tensor, held on the host."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from xaccel.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+CHUNK_BYTES = 1 << 20
+
+
+class DType(NamedTuple):
+    """How tensors of one dtype are held and stored."""
+
+    held_as: str
+    code: str | None
+    """Its name in a safetensors header, if it has one."""
+    non_finite: tuple[int, int] | None = None
+    """For a float that is held as bits: it is NaN or infinite if `bits & first == second`."""
+
+
+DTYPES = {
+    "bool": DType("bool", "BOOL"),
+    "uint8": DType("uint8", "U8"),
+    "uint16": DType("uint16", "U16"),
+    "uint32": DType("uint32", "U32"),
+    "uint64": DType("uint64", "U64"),
+    "int8": DType("int8", "I8"),
+    "int16": DType("int16", "I16"),
+    "int32": DType("int32", "I32"),
+    "int64": DType("int64", "I64"),
+    "float16": DType("float16", "F16"),
+    "float32": DType("float32", "F32"),
+    "float64": DType("float64", "F64"),
+    "complex64": DType("complex64", "C64"),
+    "complex128": DType("complex128", None),
+    "bfloat16": DType("uint16", "BF16", (0x7F80, 0x7F80)),
+    "float8_e4m3fn": DType("uint8", "F8_E4M3", (0x7F, 0x7F)),
+    "float8_e5m2": DType("uint8", "F8_E5M2", (0x7C, 0x7C)),
+    "float8_e4m3fnuz": DType("uint8", "F8_E4M3FNUZ", (0xFF, 0x80)),
+    "float8_e5m2fnuz": DType("uint8", "F8_E5M2FNUZ", (0xFF, 0x80)),
+    "float8_e8m0fnu": DType("uint8", "F8_E8M0", (0xFF, 0xFF)),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class HostTensor:
+    """A tensor on the host, in a form that belongs to no framework.
+
+    `dtype` is a name such as "float32" or "bfloat16". Where NumPy lacks that dtype, `array` holds
+    the bits as unsigned integers of the same width:
+
+        one = HostTensor("bfloat16", np.array([0x3F80], np.uint16))
+    """
+
+    dtype: str
+    array: NDArray[Any]
+
+    def __post_init__(self) -> None:
+        # Frameworks hand out a NumPy scalar for a tensor with no axes.
+        object.__setattr__(self, "array", np.asarray(self.array))
+        if self.dtype not in DTYPES:
+            raise CheckpointError(
+                f"A checkpoint cannot hold a tensor of dtype {self.dtype!r}. "
+                f"Convert it to one of: {', '.join(DTYPES)}."
+            )
+        held_as = DTYPES[self.dtype].held_as
+        if self.array.dtype.name != held_as:
+            raise CheckpointError(
+                f"A HostTensor of {self.dtype} needs an array of {held_as}, not {self.array.dtype}."
+            )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
+        return tuple(self.array.shape)
+
+    def is_finite(self) -> bool:
+        """Return whether no element is NaN or infinite."""
+        non_finite = DTYPES[self.dtype].non_finite
+        if non_finite is None:
+            return all(np.isfinite(chunk).all() for chunk in chunks(self.array))
+        mask, pattern = non_finite
+        return not any((chunk & mask == pattern).any() for chunk in chunks(self.array))
+
+
+def chunks(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    """Yield the elements in row-major order, in small flat pieces; copy only strided pieces."""
+    if array.nbytes <= CHUNK_BYTES:
+        yield array.ravel()
+    elif rows := CHUNK_BYTES // array[0].nbytes:
+        for start in range(0, len(array), rows):
+            yield array[start : start + rows].ravel()
+    else:
+        for row in array:
+            yield from chunks(row)
