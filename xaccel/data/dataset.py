@@ -1,0 +1,137 @@
+"""Read batches from memory-mapped split binary files."""
+
+from __future__ import annotations
+
+import functools
+import mmap
+import os
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from xaccel import arguments
+from xaccel.data import schema
+from xaccel.data.spec import FeatureSpec, as_spec, names_of, sources_of
+from xaccel.errors import ConfigError, DataError
+
+if TYPE_CHECKING:
+    Array = np.ndarray[Any, Any]
+    Batch = tuple[Array | None, Array | None, Array | None]
+
+
+class SplitBinaryDataset:
+    """One mapping of a feature spec, such as "train". It may be far larger than memory.
+
+    `categorical` names the features to read, in order; by default all, in channel order.
+    The attributes `numerical` and `categorical` name the columns that a batch then has.
+
+    >>> dataset = SplitBinaryDataset(FeatureSpec.from_yaml("clicks/spec.yaml"), "train")
+    >>> for numerical, categorical, label in backend.loader(dataset, batch_size=2048): ...
+    """
+
+    def __init__(
+        self,
+        spec: FeatureSpec | str | os.PathLike[str],
+        mapping: str,
+        *,
+        numerical: bool = True,
+        categorical: Sequence[str] | None = None,
+    ) -> None:
+        self.spec = spec = as_spec(spec)
+        self.mapping = mapping
+        self.numerical = spec.numerical if arguments.flag("numerical", numerical) else ()
+        self.categorical = names_of(
+            "categorical", spec.categorical if categorical is None else categorical
+        )
+        schema.require_known(
+            "categorical feature", self.categorical, spec.cardinalities, f"Feature spec {spec.path}"
+        )
+        names = (*self.numerical, *self.categorical, *([spec.label] if spec.label else []))
+        if not names:
+            raise ConfigError(f"{spec.path} has no label, so ask for at least one feature.")
+        tables = {source: _map(source) for source in sources_of(spec, mapping, names)}
+        self._rows = _common_length(tables)
+        columns = {
+            name: table[:, index]
+            for source, table in tables.items()
+            for index, name in enumerate(source.features)
+        }
+        self._numerical = [columns[name][:, None] for name in self.numerical]
+        for source, table in tables.items():
+            if source.features == self.numerical:
+                self._numerical = [table]
+        self._categorical = [columns[name] for name in self.categorical]
+        self._label = columns[spec.label] if spec.label else None
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A worker process maps the files again; pickling the maps would copy the data.
+        reopen = functools.partial(
+            type(self), numerical=bool(self.numerical), categorical=self.categorical
+        )
+        return reopen, (self.spec, self.mapping)
+
+    def read_batch(self, rows: slice | Array) -> Batch:
+        """Copy out `(numerical, categorical, label)` for a slice or an array of row numbers.
+
+        They are [B, n] in the stored dtype, [B, k] int64 and [B] float32; a part that is not read
+        is None. `categorical` is a transposed view, so each of its columns is contiguous.
+        """
+        numerical = categorical = label = None
+        if self._numerical:
+            numerical = np.concatenate([_select(part, rows) for part in self._numerical], axis=1)
+        if self._categorical:
+            # Feature by feature, every file is widened in one sequential run of memory.
+            parts = [column[rows] for column in self._categorical]
+            by_feature = np.empty((len(parts), len(parts[0])), np.int64)
+            np.concatenate(parts, out=by_feature.reshape(-1))
+            categorical = by_feature.T
+        if self._label is not None:
+            label = self._label[rows].astype(np.float32)
+        return numerical, categorical, label
+
+
+def _select(table: Array, rows: slice | Array) -> Array:
+    # `take` gathers whole rows faster than indexing does, but first copies a strided table whole.
+    if isinstance(rows, slice) or not table.flags.c_contiguous:
+        return table[rows]
+    return table.take(rows, axis=0)
+
+
+def _map(source: schema.Source) -> Array:
+    width = len(source.features)
+    row_bytes = width * source.dtype.itemsize
+    try:
+        size = source.path.stat().st_size
+        if source.path.is_dir():
+            raise DataError(f"{source.path} is a folder. Name a file in source_spec.")
+        if size == 0 or size % row_bytes:
+            raise DataError(
+                f"{source.path} is truncated, or its dtype is wrong: {size} bytes are not "
+                f"one or more rows of {width} {source.dtype.name}. Copy or write it again."
+            )
+        with source.path.open("rb") as file:
+            memory = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise DataError(
+            f"Cannot read {source.path}, the file of {source.features[0]!r}: {error.strerror}. "
+            "Check its path in source_spec, and that the data has been written."
+        ) from None
+    return np.frombuffer(memory, source.dtype).reshape(-1, width)
+
+
+def _common_length(tables: dict[schema.Source, Array]) -> int:
+    counts = Counter(len(table) for table in tables.values())
+    usual = max(counts, key=lambda rows: (counts[rows], rows))
+    for source, table in tables.items():
+        if len(table) != usual:
+            other = next(other for other in tables if len(tables[other]) == usual)
+            raise DataError(
+                f"{source.path} holds {len(table)} rows of {source.dtype.name}, but {other.path} "
+                f"holds {usual}. A file is truncated, stale, or of another dtype than the spec's."
+            )
+    return usual

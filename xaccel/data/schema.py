@@ -1,0 +1,211 @@
+"""What each key of a feature spec may hold."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from xaccel.errors import DataError
+
+CHANNELS = ("numerical", "categorical", "label")
+
+_INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+_DTYPES = ("bool", *_INTEGERS, "float16", "float32", "float64")
+# `float` and `int` are left out: NumPy and torch disagree on their width.
+_SYNONYMS = {"bool_": "bool", "half": "float16", "single": "float32", "double": "float64"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Feature:
+    """How one feature is stored. A categorical one takes the values 0 to `cardinality` - 1."""
+
+    dtype: np.dtype[Any]
+    cardinality: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """One headerless file, each row of which holds `features` in that order."""
+
+    path: Path
+    features: tuple[str, ...]
+    dtype: np.dtype[Any]
+
+
+def parse(document: dict[str, Any], directory: Path) -> dict[str, Any]:
+    """Check a spec's document and return the fields of a `FeatureSpec`."""
+    described, channels, mappings = (
+        _table(document.get(key), key) for key in ("feature_spec", "channel_spec", "source_spec")
+    )
+    # First, because a CSV spec has no dtypes and would be refused for the wrong reason.
+    chunks = {name: _chunks(value, f"source_spec.{name}") for name, value in mappings.items()}
+    features = {name: _feature(value, f"feature_spec.{name}") for name, value in described.items()}
+    numerical, categorical, label = _channels(channels, features)
+    sources = {
+        name: _sources(value, f"source_spec.{name}", features, directory)
+        for name, value in chunks.items()
+    }
+    return {
+        "numerical": numerical,
+        "categorical": categorical,
+        "label": label[0] if label else None,
+        "cardinalities": {name: _checked_cardinality(name, features[name]) for name in categorical},
+        "dtypes": {name: feature.dtype for name, feature in features.items()},
+        "sources": sources,
+        "metadata": document.get("metadata") or {},
+    }
+
+
+def require_known(what: str, names: Iterable[str], known: Collection[str], where: str) -> None:
+    """Raise for the first of `names` that is not among `known`, and suggest the nearest."""
+    for name in names:
+        if name not in known:
+            near = difflib.get_close_matches(str(name).lower(), known, n=1)
+            hint = f" Did you mean {near[0]!r}?" if near else ""
+            choices = ", ".join(list(known)[:12]) + (", ..." if len(known) > 12 else "")
+            listed = f"The choices are: {choices}." if known else "There are none."
+            raise DataError(f"{where}: unknown {what} {name!r:.200}.{hint} {listed}")
+
+
+def require_distinct(what: str, names: Iterable[str], where: str) -> None:
+    """Raise for the first of `names` that appears twice."""
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise DataError(f"{where}: the {what} {name!r} is listed {count} times. Keep one.")
+
+
+def _table(value: object, where: str, keys: Collection[str] = ()) -> dict[str, Any]:
+    if not value:
+        raise DataError(f"{where} is missing or empty. Check its spelling and indentation.")
+    if not isinstance(value, dict):
+        raise DataError(f"{where} must hold `key: value` pairs, not {value!r:.80}.")
+    if keys:
+        require_known("key", value, keys, where)
+    return value
+
+
+def _text(value: object, where: str) -> str:
+    if not isinstance(value, str):
+        problem = "is missing" if value is None else f"must be one value, not {value!r:.80}"
+        raise DataError(f"{where} {problem}.")
+    return value.strip()
+
+
+def _names(value: object, where: str) -> tuple[str, ...]:
+    items = [] if value is None else value if isinstance(value, list) else [value]
+    if not all(isinstance(item, str) and item for item in items):
+        raise DataError(f"{where} must be a list of names, not {value!r:.80}.")
+    return tuple(items)
+
+
+def _feature(value: object, where: str) -> Feature:
+    entry = _table(value, where, ("dtype", "cardinality"))
+    dtype = _text(entry.get("dtype"), f"{where}.dtype").lower()
+    dtype = re.sub(r"^(np|numpy|torch)\.", "", dtype)
+    dtype = _SYNONYMS.get(dtype, dtype)
+    require_known("dtype", [dtype], _DTYPES, f"{where}.dtype")
+    count = entry.get("cardinality")
+    cardinality = None if count is None else _count(count, f"{where}.cardinality")
+    return Feature(np.dtype(dtype).newbyteorder("<"), cardinality)
+
+
+def _count(value: object, where: str) -> int:
+    text = str(value).strip().replace("_", "")
+    is_number = re.fullmatch(r"\+?[0-9]{1,30}(\.[0-9]{0,30})?([eE][+-]?[0-9]{1,2})?", text)
+    # Half the world reads 100.000 as a hundred thousand.
+    is_ambiguous = re.fullmatch(r"\+?[0-9]{1,3}\.[0-9]{3}", text)
+    number = Fraction(text) if is_number and not is_ambiguous else Fraction(0)
+    if number < 1 or number.denominator != 1:
+        raise DataError(
+            f"{where} must be a whole number of at least 1, such as 100000 or 1e5, "
+            f"not {value!r:.80}."
+        )
+    return int(number)
+
+
+def _checked_cardinality(name: str, feature: Feature) -> int:
+    where = f"feature_spec.{name}"
+    if feature.cardinality is None:
+        raise DataError(f"{where}.cardinality is missing. A categorical feature needs one.")
+    if feature.dtype.kind not in "iu":
+        raise DataError(f"{where}.dtype must be an integer type, not {feature.dtype.name}.")
+    # Batches hold int64, whatever the file does.
+    limit = min(int(np.iinfo(feature.dtype).max) + 1, 2**63)
+    if feature.cardinality > limit:
+        raise DataError(
+            f"{where}: a cardinality of {feature.cardinality} is too big for "
+            f"{feature.dtype.name}, which holds {limit} categories. Use a wider dtype."
+        )
+    return feature.cardinality
+
+
+def _channels(table: dict[str, Any], features: dict[str, Feature]) -> list[tuple[str, ...]]:
+    require_known("channel", table, CHANNELS, "channel_spec")
+    channels = [_names(table.get(key), f"channel_spec.{key}") for key in CHANNELS]
+    for key, names in zip(CHANNELS, channels):
+        require_known("feature", names, features, f"channel_spec.{key}")
+    require_distinct("feature", (name for names in channels for name in names), "channel_spec")
+    if not any(channels):
+        raise DataError("channel_spec names no feature. List at least one.")
+    if len(channels[-1]) > 1:
+        raise DataError(f"channel_spec.label names {len(channels[-1])} features. Keep one.")
+    return channels
+
+
+def _chunks(value: object, where: str) -> list[dict[str, Any]]:
+    if not isinstance(value, list) or not value:
+        raise DataError(f"{where} must be a list of chunks, each with type, features and files.")
+    for index, item in enumerate(value):
+        at = f"{where}[{index}]"
+        kind = _text(_table(item, at).get("type"), f"{at}.type").lower()
+        if kind == "csv":
+            raise DataError(
+                f"{at}.type is csv: this spec describes the CSV input of a converter, and only "
+                "split_binary is read. Convert the data with xaccel.data.write_split_binary."
+            )
+        require_known("type", [kind], ["split_binary"], f"{at}.type")
+        require_known("key", item, ("type", "features", "files"), at)
+    return value
+
+
+def _sources(
+    chunks: list[dict[str, Any]], where: str, features: dict[str, Feature], directory: Path
+) -> tuple[Source, ...]:
+    sources = []
+    for index, chunk in enumerate(chunks):
+        at = f"{where}[{index}]"
+        names = _names(chunk.get("features"), f"{at}.features")
+        if not names:
+            raise DataError(f"{at}.features is missing or empty. List what the file holds.")
+        require_known("feature", names, features, f"{at}.features")
+        dtype = features[names[0]].dtype
+        for name in names:
+            if features[name].dtype != dtype:
+                raise DataError(
+                    f"{at}: {names[0]!r} is {dtype.name} and {name!r} is "
+                    f"{features[name].dtype.name}. Features that share a file need one dtype."
+                )
+        sources.append(Source(directory / _path(chunk.get("files"), f"{at}.files"), names, dtype))
+    require_distinct("feature", (name for source in sources for name in source.features), where)
+    require_distinct("file", (str(source.path) for source in sources), where)
+    return tuple(sources)
+
+
+def _path(value: object, where: str) -> str:
+    paths = _names(value, where)
+    if len(paths) != 1:
+        raise DataError(f"{where} must name exactly one file, not {len(paths)}.")
+    if re.search("[\0-\x1f\x85\u2028\u2029]", paths[0]):
+        raise DataError(
+            f"{where}: {paths[0]!r} holds a control character. A backslash in double quotes "
+            "starts an escape: use / or single quotes."
+        )
+    return paths[0].replace("\\", "/")

@@ -1,0 +1,137 @@
+"""Write NumPy arrays as the split binary files that a spec describes."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from xaccel import arguments
+from xaccel.data import schema
+from xaccel.data.spec import FeatureSpec, as_spec, sources_of
+from xaccel.data.staging import staged, writing
+from xaccel.errors import DataError
+
+if TYPE_CHECKING:
+    from xaccel.data.dataset import Array, Batch
+
+_BLOCK_VALUES = 2**21
+
+
+def write_split_binary(
+    spec: FeatureSpec | str | os.PathLike[str],
+    mapping: str,
+    data: Batch | Iterable[Batch],
+    *,
+    overwrite: bool = False,
+) -> int:
+    """Write one mapping of `spec`, all of it or nothing, and return the number of rows.
+
+    `data` is `(numerical, categorical, label)`, with columns in channel order and None for a part
+    that the spec lacks, or an iterable of such chunks. Floats are rounded to their stored dtype;
+    any other change that storing would make to a value is an error.
+
+    >>> spec = FeatureSpec.create("clicks/spec.yaml", numerical=13, categorical=[1000, 50])
+    >>> write_split_binary(spec, "train", (numerical, categorical, label))
+    """
+    spec = as_spec(spec)
+    # Every reader opens the label, so as the first file it marks the set as whole.
+    names = (*([spec.label] if spec.label else []), *spec.numerical, *spec.categorical)
+    sources = sources_of(spec, mapping, names)
+    for source in sources:
+        _check_target(spec, source.path, arguments.flag("overwrite", overwrite))
+    unused = sorted({name for source in sources for name in source.features} - set(names))
+    if unused:
+        logging.getLogger("xaccel").warning("Writing zeros for %s: in no channel.", unused)
+    rows = 0
+    with staged([source.path for source in sources]) as files:
+        for count, columns in _blocks(spec, data):
+            for source, file in zip(sources, files):
+                table = np.zeros((count, len(source.features)), source.dtype)
+                for index, name in enumerate(source.features):
+                    if name in columns:
+                        table[:, index] = _stored(spec, name, columns[name], rows)
+                with writing(source.path):
+                    file.write(table.tobytes())
+            rows += count
+        if not rows:
+            raise DataError(f"The data for {mapping!r} has no rows. Was an iterator used up?")
+    return rows
+
+
+def block_rows(spec: FeatureSpec) -> int:
+    """How many rows to hold in memory at once."""
+    return max(1, _BLOCK_VALUES // len(spec.dtypes))
+
+
+def _check_target(spec: FeatureSpec, path: Path, overwrite: bool) -> None:
+    plain, folder = Path(os.path.normpath(path)), os.path.normpath(spec.directory)
+    if not plain.is_relative_to(folder) or plain == spec.path or os.path.isdir(path):
+        raise DataError(
+            f"Refusing to write {path}: it is not a data file inside {folder}. "
+            f"Change its path in {spec.path}."
+        )
+    if os.path.lexists(path) and not overwrite:
+        raise DataError(f"{path} already exists. Pass overwrite=True to replace the data.")
+
+
+def _blocks(spec: FeatureSpec, data: Any) -> Iterator[tuple[int, dict[str, Array]]]:
+    """Cut the data into blocks of bounded size: a row count, and a column for each feature."""
+    is_chunk = not isinstance(data, Iterable) or (
+        isinstance(data, (tuple, list)) and any(hasattr(part, "shape") for part in data)
+    )
+    step = block_rows(spec)
+    for chunk in [data] if is_chunk else data:
+        rows, columns = _columns(spec, chunk)
+        for start in range(0, rows, step):
+            block = {name: column[start : start + step] for name, column in columns.items()}
+            yield min(step, rows - start), block
+
+
+def _columns(spec: FeatureSpec, chunk: object) -> tuple[int, dict[str, Array]]:
+    if not isinstance(chunk, (tuple, list)) or len(chunk) != len(schema.CHANNELS):
+        raise DataError(
+            "data must be three arrays, (numerical, categorical, label), or an iterable of such "
+            f"tuples. Found a {type(chunk).__name__} that is not one."
+        )
+    channels = (spec.numerical, spec.categorical, [spec.label] if spec.label else [])
+    columns: dict[str, Array] = {}
+    lengths = {}
+    for channel, names, part in zip(schema.CHANNELS, channels, chunk):
+        if part is None and not names:
+            continue
+        given = np.asarray(part)
+        table = given[:, None] if given.ndim == 1 else given
+        if table.shape[1:] != (len(names),) or table.dtype.kind not in "biuf":
+            found = "None" if part is None else f"{given.dtype} of shape {given.shape}"
+            raise DataError(
+                f"{channel} must be numbers of shape (rows, {len(names)}) for {spec.path}, "
+                f"not {found}."
+            )
+        if np.ma.is_masked(part):
+            raise DataError(f"{channel} has masked values, which no file can hold. Fill them.")
+        lengths[channel] = len(table)
+        columns.update(zip(names, table.T))
+    if len(set(lengths.values())) > 1:
+        raise DataError(f"The parts of a chunk must have equal row counts, not {lengths}.")
+    return max(lengths.values()), columns
+
+
+def _stored(spec: FeatureSpec, name: str, values: Array, first_row: int) -> Array:
+    dtype = spec.dtypes[name]
+    with np.errstate(all="ignore"):
+        stored = values.astype(dtype)
+    lost = np.isinf(stored) & np.isfinite(values) if dtype.kind == "f" else stored != values
+    problem = f"does not fit {dtype.name}. Change the data or the feature's dtype"
+    if name in spec.cardinalities:
+        largest = spec.cardinalities[name] - 1
+        lost |= (stored < 0) | (stored > dtype.type(largest))
+        problem = f"is not a whole number from 0 to {largest}. Change it or the cardinality"
+    if lost.any():
+        row = int(lost.argmax())
+        raise DataError(f"Feature {name!r}, row {first_row + row}: {values[row]} {problem}.")
+    return stored
