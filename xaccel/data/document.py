@@ -15,6 +15,7 @@ MAX_BYTES = 16_000_000
 MAX_DEPTH = 32
 MAX_ALIASED_CHARACTERS = 2_000_000
 
+_TOO_DEEP = f"it is nested deeper than {MAX_DEPTH}. Flatten it"
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {None, "!"} | {
     _TAG + kind for kind in ("bool", "float", "int", "map", "null", "seq", "str", "timestamp")
@@ -109,7 +110,7 @@ def _check_shape(text: str) -> None:
                 problem = f"aliases add more than {MAX_ALIASED_CHARACTERS:,} characters. Use fewer"
                 raise _refusal(event, where(), problem)
             if len(parents) - 1 + (value.depth if value else 0) > MAX_DEPTH:
-                raise _refusal(event, where(), f"it is nested deeper than {MAX_DEPTH}. Flatten it")
+                raise _refusal(event, where(), _TOO_DEEP)
             if value:
                 _attach(value, parents[-1])
                 if value.anchor:
@@ -170,10 +171,15 @@ def _syntax_error(error: yaml.YAMLError, text: str, where: str) -> DataError:
     if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
         return DataError(f"it is not YAML text: {str(error).splitlines()[0]}.")
     number = error.problem_mark.line
+    # Newer libyaml has a depth limit of its own, which its look-ahead reaches before ours.
+    if "nesting depth" in str(error.problem):
+        return DataError(f"{_place(number + 1, where)}: {_TOO_DEEP}.")
     line = "".join(text.splitlines()[number : number + 1])[:120]
     remedy = "Correct the YAML there"
-    if "\t" in line:
-        remedy = "Use spaces, not tabs"
+    if not line.isprintable():
+        remedy = "Use plain spaces, not tabs or no-break spaces"
+    elif line.startswith("```"):
+        remedy = "Remove the Markdown fence"
     elif "\\" in line:
         remedy = "A backslash in double quotes starts an escape: use / or single quotes"
     problem = ", ".join(filter(None, (error.context, error.problem)))

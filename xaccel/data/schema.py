@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable
 from fractions import Fraction
@@ -92,11 +93,11 @@ def _table(value: object, where: str, keys: Collection[str] = ()) -> dict[str, A
     return value
 
 
-def _text(value: object, where: str) -> str:
+def _keyword(value: object, where: str) -> str:
     if not isinstance(value, str):
         problem = "is missing" if value is None else f"must be one value, not {value!r:.80}"
         raise DataError(f"{where} {problem}.")
-    return value.strip()
+    return unicodedata.normalize("NFKC", value).strip().lower()
 
 
 def _names(value: object, where: str) -> tuple[str, ...]:
@@ -108,13 +109,13 @@ def _names(value: object, where: str) -> tuple[str, ...]:
 
 def _feature(value: object, where: str) -> Feature:
     entry = _table(value, where, ("dtype", "cardinality"))
-    dtype = _text(entry.get("dtype"), f"{where}.dtype").lower()
+    dtype = _keyword(entry.get("dtype"), f"{where}.dtype")
     dtype = re.sub(r"^(np|numpy|torch)\.", "", dtype)
     dtype = _SYNONYMS.get(dtype, dtype)
     require_known("dtype", [dtype], _DTYPES, f"{where}.dtype")
     count = entry.get("cardinality")
     cardinality = None if count is None else _count(count, f"{where}.cardinality")
-    return Feature(np.dtype(dtype).newbyteorder("<"), cardinality)
+    return Feature(np.dtype("<" + np.dtype(dtype).str[1:]), cardinality)
 
 
 def _count(value: object, where: str) -> int:
@@ -165,7 +166,7 @@ def _chunks(value: object, where: str) -> list[dict[str, Any]]:
         raise DataError(f"{where} must be a list of chunks, each with type, features and files.")
     for index, item in enumerate(value):
         at = f"{where}[{index}]"
-        kind = _text(_table(item, at).get("type"), f"{at}.type").lower()
+        kind = _keyword(_table(item, at).get("type"), f"{at}.type")
         if kind == "csv":
             raise DataError(
                 f"{at}.type is csv: this spec describes the CSV input of a converter, and only "

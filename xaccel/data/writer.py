@@ -69,8 +69,8 @@ def block_rows(spec: FeatureSpec) -> int:
 
 
 def _check_target(spec: FeatureSpec, path: Path, overwrite: bool) -> None:
-    plain, folder = Path(os.path.normpath(path)), os.path.normpath(spec.directory)
-    if not plain.is_relative_to(folder) or plain == spec.path or os.path.isdir(path):
+    plain, folder = Path(os.path.normpath(path)), Path(os.path.normpath(spec.directory))
+    if folder not in plain.parents or plain == spec.path or os.path.isdir(path):
         raise DataError(
             f"Refusing to write {path}: it is not a data file inside {folder}. "
             f"Change its path in {spec.path}."
