@@ -68,10 +68,15 @@ class Cluster:
             )
         address = address or LOOPBACK
         # With nothing else to go by: all on one machine, or else one to a machine.
-        guess = rank if address in (LOOPBACK, "localhost", "::1") else 0
+        guess = rank if is_loopback(address) else 0
         local_rank = _first(local_rank, *(hint.local_rank for hint in hints), guess)
         port = _first(port, *(hint.port for hint in hints), DEFAULT_PORT)
         return cls(rank, world_size, local_rank or 0, local_size, address, port)
+
+
+def is_loopback(address: str) -> bool:
+    """Whether `address` can only mean this machine."""
+    return address in ("localhost", "::1") or address.startswith("127.")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,38 @@
+"""The command line. Each command is a module whose `register` adds its parser."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+import signal
+import sys
+from collections.abc import Sequence
+
+from xaccel.cli import bench, doctor, run
+from xaccel.errors import XaccelError
+
+_COMMANDS = (run, doctor, bench)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command in `argv`, by default this process's arguments, and return its status."""
+    parser = argparse.ArgumentParser(
+        prog="xaccel",
+        description="One training script for GPUs and Ascend NPUs, on PyTorch or TensorFlow.",
+        allow_abbrev=False,
+    )
+    version = importlib.metadata.version("xaccel")
+    parser.add_argument("--version", action="version", version=f"xaccel {version}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for command in _COMMANDS:
+        command.register(commands)
+    args = parser.parse_args(argv)
+    name = args.command
+    try:
+        status: int = args.run(args)
+    except XaccelError as error:
+        print(f"xaccel {name}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return status

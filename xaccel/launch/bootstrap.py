@@ -1,0 +1,145 @@
+"""The first code in every worker: prepare the process, then run the script as Python would."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import importlib.machinery
+import io
+import os
+import pkgutil
+import runpy
+import signal
+import socket
+import sys
+import traceback
+import types
+from collections.abc import Sequence
+
+from xaccel.discovery import run_probe
+from xaccel.errors import ConfigError, XaccelError
+from xaccel.launch.failure import STOPPED
+from xaccel.launch.keeper import send
+from xaccel.selection import prepare_process, select
+
+
+def command(address: str, program: Sequence[str]) -> list[str]:
+    """The command that runs `program` and reports its error to the launcher at `address`."""
+    return [sys.executable, "-m", "xaccel.launch.bootstrap", address, *program]
+
+
+def run_here(program: Sequence[str]) -> int:
+    """Run `program`, which is [script, *args] or ["-m", module, *args], in this process."""
+    prepare_process()
+    try:
+        _execute(program)
+    except (Exception, KeyboardInterrupt) as error:
+        _trim(error)
+        sys.excepthook(type(error), error, error.__traceback__)
+        return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+    return 0
+
+
+def _run_as_worker(address: str, program: Sequence[str]) -> int:
+    pid, rank = os.getpid(), int(os.environ["RANK"])
+    # Whole lines, at once: ranks do not garble each other's, and a killed rank loses none.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True, write_through=False)
+    try:
+        try:
+            prepare_process()
+            _check_devices()
+        except XaccelError as error:
+            raise SystemExit(str(error)) from None
+        _execute(program)
+    except BaseException as error:
+        if os.getpid() != pid:
+            raise  # A process that the script forked is no rank.
+        status, text = _outcome(error)
+        if status not in (0, STOPPED) and not _report(address, rank, status, text):
+            sys.stderr.write(text)
+        return status
+    return 0
+
+
+def _check_devices() -> None:
+    if not (os.environ.get("XACCEL_BACKEND") or os.environ.get("XACCEL_SIMULATE")):
+        return  # The script chooses, and the backend that it opens makes this check.
+    spec, processes = select(), int(os.environ["LOCAL_WORLD_SIZE"])
+    devices = len(run_probe(spec).devices)
+    if 0 < devices < processes:
+        raise ConfigError(
+            f"-n {processes} asks for more processes than there are devices: {spec.name} sees "
+            f"{devices} on this machine. Lower -n, or make more devices visible."
+        )
+
+
+def _outcome(error: BaseException) -> tuple[int, str]:
+    """The exit status that Python gives for `error`, and what it prints."""
+    if isinstance(error, SystemExit):
+        if error.code is None or isinstance(error.code, int):
+            return (error.code or 0) % 256, ""
+        return 1, f"{error.code}\n"
+    _trim(error)
+    if sys.excepthook is not sys.__excepthook__ and not _hook_is_torchs():
+        sys.excepthook(type(error), error, error.__traceback__)
+    text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+    return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1, text
+
+
+def _hook_is_torchs() -> bool:
+    # torch.distributed installs a hook that only prints the traceback with the rank before it.
+    return getattr(sys.excepthook, "__name__", "") == "_distributed_excepthook"
+
+
+def _report(address: str, rank: int, status: int, text: str) -> bool:
+    """Hand the error to the launcher, and wait for its leave to exit.
+
+    While this rank waits its connections stay open, so no other rank fails because of it.
+    """
+    with socket.socket(socket.AF_UNIX) as link:
+        if link.connect_ex(address):
+            return False
+        with contextlib.suppress(OSError, KeyboardInterrupt):
+            send(link, rank=rank, status=status, error=text)
+            link.recv(1)
+    return True
+
+
+def _execute(program: Sequence[str]) -> None:
+    if program[0] == "-m":
+        sys.argv = ["-m", *program[2:]]
+        _search_first(os.getcwd())
+        runpy.run_module(program[1], run_name="__main__", alter_sys=True)
+        return
+    sys.argv = list(program)
+    path = os.path.abspath(program[0])
+    if pkgutil.get_importer(path) is not None:  # A folder or a zip file with a __main__.py.
+        _search_first(path)
+        runpy.run_path(program[0], run_name="__main__")
+        return
+    _search_first(os.path.dirname(os.path.realpath(path)))
+    # runpy would change argv[0], and take __main__ away before threads and exit hooks are done.
+    main = types.ModuleType("__main__")
+    loader = importlib.machinery.SourceFileLoader("__main__", path)
+    vars(main).update(__file__=path, __cached__=None, __loader__=loader, __builtins__=builtins)
+    sys.modules["__main__"] = main
+    exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+
+
+def _search_first(folder: str) -> None:
+    if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
+        sys.path[0] = folder
+
+
+def _trim(error: BaseException) -> None:
+    """Start the traceback at the script's own first frame."""
+    entry = error.__traceback__
+    while entry and any(entry.tb_frame.f_globals is own for own in (globals(), vars(runpy))):
+        entry = entry.tb_next
+    error.__traceback__ = entry
+
+
+if __name__ == "__main__":
+    sys.exit(_run_as_worker(sys.argv[1], sys.argv[2:]))

@@ -1,0 +1,89 @@
+"""When several ranks fail, which one is the cause, and how to say so."""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+STOPPED = 128 + signal.SIGTERM
+"""The exit status of a rank that was asked to stop, and did."""
+
+# How gloo, NCCL, torch's store and TensorFlow's collectives say that a peer has gone.
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|gloo.*(Broken pipe|Read error|Socket closed)"
+    r"|DistNetworkError|ncclRemoteError|(Unavailable|Aborted|Cancelled)Error.*[Cc]ollective",
+    re.DOTALL,
+)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """One rank's end. `error` is what it reported, or None if it died without a word."""
+
+    rank: int
+    status: int
+    error: str | None = None
+
+    @property
+    def lost_a_peer(self) -> bool:
+        """Whether this error only follows from another rank's end."""
+        raised = (self.error or "").rpartition("Traceback (most recent call last):")[2]
+        return _LOST_PEER.search("\n".join(_unindented(raised))) is not None
+
+    @property
+    def exit_status(self) -> int:
+        """The status as a shell shows it."""
+        return self.status if self.status > 0 else 128 - self.status
+
+
+def find_cause(failures: Sequence[Failure]) -> Failure:
+    """Pick the cause among `failures`, which are in the order that they became known.
+
+    A rank that reports an error keeps its connections open, so it cannot have killed another; but
+    news of a killed rank may arrive after the errors of its peers. A script may also close its
+    connections, in a `finally`, before its own error comes out.
+    """
+    return min(failures, key=lambda failure: (failure.error is not None, failure.lost_a_peer))
+
+
+def explain(failures: Sequence[Failure], finished: Sequence[int], machines: int) -> str:
+    """The launcher's last words: a line for each other error, and then the cause in full."""
+    cause = find_cause(failures)
+    lines = [
+        f"xaccel run: rank {other.rank} also failed: {_summary(other)}"
+        for other in failures
+        if not other.lost_a_peer and _summary(other) != _summary(cause)
+    ]
+    if cause.lost_a_peer and finished:
+        lines.append(
+            f"xaccel run: rank {finished[0]} had already finished. "
+            "Every rank must make the same collective calls."
+        )
+    elif cause.lost_a_peer and machines > 1:
+        lines.append("xaccel run: a peer went away. Look for the cause on the other machines.")
+    if cause.error:
+        lines.append(f"xaccel run: rank {cause.rank} failed first:\n{cause.error.rstrip()}")
+    else:
+        lines.append(f"xaccel run: rank {cause.rank} failed first: {_summary(cause)}")
+    return "\n".join(lines)
+
+
+def describe_status(status: int) -> str:
+    """Put a subprocess's return code in words."""
+    if status >= 0:
+        return f"exited with status {status}"
+    names = {int(known): known.name for known in signal.Signals}
+    hint = ", as happens when memory runs out" if -status == signal.SIGKILL else ""
+    return f"was killed by {names.get(-status, f'signal {-status}')}{hint}"
+
+
+def _summary(failure: Failure) -> str:
+    lines = _unindented(failure.error or "")
+    return lines[-1] if lines else f"it {describe_status(failure.status)}."
+
+
+def _unindented(text: str) -> list[str]:
+    """The lines of a traceback that are not its frames."""
+    return [line for line in text.splitlines() if line and not line.startswith(" ")]

@@ -1,0 +1,140 @@
+"""Where a job's processes run, where they meet, and the variables that tell them."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import socket
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from xaccel.arguments import whole
+from xaccel.cluster import DEFAULT_PORT, LOOPBACK, Cluster, is_loopback
+from xaccel.errors import ConfigError
+
+_OUTER_JOB = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`processes` on each of `machines`, seen from the machine numbered `machine`."""
+
+    processes: int
+    machines: int
+    machine: int
+    address: str
+    port: int
+
+    @property
+    def ranks(self) -> range:
+        """The ranks on this machine."""
+        return range(self.machine * self.processes, (self.machine + 1) * self.processes)
+
+    def variables(self, rank: int) -> dict[str, str]:
+        """The variables with which torchrun describes the job to `rank`."""
+        return {
+            "RANK": str(rank),
+            "WORLD_SIZE": str(self.machines * self.processes),
+            "LOCAL_RANK": str(rank - self.ranks.start),
+            "LOCAL_WORLD_SIZE": str(self.processes),
+            "GROUP_RANK": str(self.machine),
+            "MASTER_ADDR": self.address,
+            "MASTER_PORT": str(self.port),
+        }
+
+    def defaults(self) -> dict[str, str]:
+        """Settings for the workers, each of which yields to the user's own."""
+        settings = {}
+        if self.processes > 1:
+            threads = str(max(1, usable_cores() // self.processes))
+            settings.update(OMP_NUM_THREADS=threads, TF_NUM_INTRAOP_THREADS=threads)
+        if is_loopback(self.address):
+            # gloo would use the address of the host's name, which is public or does not resolve.
+            settings["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        return settings
+
+
+def plan(
+    environ: Mapping[str, str],
+    processes: int,
+    *,
+    machines: int | None = None,
+    machine: int | None = None,
+    address: str | None = None,
+    port: int | None = None,
+) -> Layout:
+    """Complete the command line's settings, and check them against `environ`."""
+    whole("-n", processes)
+    if machines is None or (whole("--nnodes", machines) > 1 and None in (machine, address)):
+        outer = _outer_job(environ)
+        if outer.world_size > 1 and machines in (None, outer.world_size):
+            if (outer.local_world_size or 1) > 1:
+                raise ConfigError(
+                    f"This launcher is itself one of {outer.local_world_size} processes on this "
+                    "machine. Start one per machine (srun --ntasks-per-node=1), or leave out -n, "
+                    "or pass --nnodes 1 for separate jobs."
+                )
+            machines, address = outer.world_size, address or outer.address
+            machine = outer.rank if machine is None else machine
+            port = outer.port if port is None else port
+    if machines in (None, 1):
+        machines, machine, address = 1, machine or 0, address or LOOPBACK
+        port = free_port() if port is None else port
+    address = address or environ.get("MASTER_ADDR")
+    if machines is None or machine is None or not address:
+        raise ConfigError(
+            f"--nnodes {machines} needs --node-rank, which is different on each machine, "
+            "and --master-addr, the address of machine 0."
+        )
+    if whole("--node-rank", machine, least=0) >= machines:
+        raise ConfigError(f"--node-rank {machine} must be below --nnodes, which is {machines}.")
+    if port is None:
+        port = Cluster.from_environment({"MASTER_PORT": environ.get("MASTER_PORT", "")}).port
+    if port is not None and not 0 < port < 65535:
+        raise ConfigError(f"--master-port must be from 1 to 65534, not {port}.")
+    layout = Layout(processes, machines, machine, address, port or DEFAULT_PORT)
+    for rank in layout.ranks:
+        Cluster.from_environment({**environ, **layout.variables(rank)})
+    if machine == 0 and not _is_free(layout.port):
+        raise ConfigError(f"Port {layout.port} is in use. Choose another with --master-port.")
+    return layout
+
+
+def _outer_job(environ: Mapping[str, str]) -> Cluster:
+    """The job that this launcher is a process of, when a scheduler starts one per machine."""
+    names = [name for name in environ if name in _OUTER_JOB or name.startswith("SLURM_")]
+    return Cluster.from_environment({name: environ[name] for name in names})
+
+
+def free_port() -> int:
+    """A free port whose successor is free too, since TensorFlow's backends listen there."""
+    for _ in range(100):
+        with socket.socket() as probe:
+            probe.bind((LOOPBACK, 0))
+            port: int = probe.getsockname()[1]
+            if port < 65535 and _is_free(port + 1):
+                return port
+    raise ConfigError("Found no two free ports in a row. Name the first with --master-port.")
+
+
+def _is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        # Servers set this too, so a port that the last run has just closed counts as free.
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((LOOPBACK, port))
+        except OSError as error:
+            return error.errno != errno.EADDRINUSE
+    return True
+
+
+def usable_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
+    """The cores that this process may use, within its affinity and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # No such file, or a quota of "max".
+        quota, period = map(int, quota_file.read_text().split())
+        cores = min(cores, max(1, quota // period))
+    return cores
