@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from xaccel.storage import manifest
 from xaccel.storage.locks import locked
 
 HIDDEN = re.compile(r"\.(?P<name>.+)\.xaccel-(?P<role>partial|previous|lock)")
@@ -23,7 +24,7 @@ HIDDEN = re.compile(r"\.(?P<name>.+)\.xaccel-(?P<role>partial|previous|lock)")
 def current(folder: Path) -> Path:
     """Return where the folder's contents are: elsewhere, if a kill cut a replacement short."""
     previous = _hidden(Path(os.path.realpath(folder)), "previous")
-    return previous if previous.is_dir() and is_vacant(folder) else folder
+    return previous if previous.is_dir() and not _is_committed(folder) else folder
 
 
 def is_vacant(folder: Path) -> bool:
@@ -41,7 +42,7 @@ def claimed(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
-    """Yield an empty folder, which takes the place of the claimed `folder` if the block ends well."""
+    """Yield an empty folder, which replaces the claimed `folder` if the block ends well."""
     partial = _hidden(folder, "partial")
     try:
         partial.mkdir()
@@ -82,13 +83,18 @@ def _hidden(folder: Path, role: str) -> Path:
     return folder.parent / f".{folder.name}.xaccel-{role}"
 
 
+def _is_committed(folder: Path) -> bool:
+    # After a kill, the script may have made the folder again, and put files of its own in it.
+    return (folder / manifest.NAME).exists()
+
+
 def _tidy(folder: Path) -> None:
     partial, previous = _hidden(folder, "partial"), _hidden(folder, "previous")
     if partial.exists():
         shutil.rmtree(partial)
     if previous.exists() and is_vacant(folder):
         previous.rename(folder)
-    elif previous.exists():
+    elif previous.exists() and _is_committed(folder):
         previous.rename(partial)
         shutil.rmtree(partial)
 

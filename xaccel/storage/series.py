@@ -13,7 +13,7 @@ from xaccel.errors import CheckpointError
 from xaccel.storage import commits, files, manifest, snapshots
 from xaccel.storage.locks import locked
 
-# The serial number gives the order. The update count cannot: it repeats, and falls after a fallback.
+# The serial number gives the order, since the update count repeats, and falls after a fallback.
 _NAME = re.compile(r"checkpoint-[0-9]{6,}-update-[0-9]+")
 
 _Stamp = frozenset[tuple[str, int, int, int]]

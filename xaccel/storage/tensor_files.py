@@ -1,8 +1,8 @@
 """The safetensors format, as a stream.
 
-The library would not do. Its NumPy writer holds the GIL while it writes, which stalls training
-during a background save, and older releases first copy every tensor. Its NumPy reader lacks
-bfloat16 and float8. Streaming also lets one pass both move the bytes and take their checksum.
+The library would not do. Before 0.8, its NumPy writer copies every tensor and holds the GIL, which
+stalls training during a background save. Its NumPy interface has no bfloat16 or float8 of its own.
+Streaming also lets one pass both move the bytes and take their checksum.
 """
 
 from __future__ import annotations

@@ -13,7 +13,8 @@ from xaccel.errors import CheckpointError
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-CHUNK_BYTES = 1 << 20
+# Not smaller: a background save waits for the GIL after each piece, up to 5 ms.
+CHUNK_BYTES = 16 << 20
 
 
 class DType(NamedTuple):

@@ -85,7 +85,7 @@ def _rebuild(tree: Any, leaf: Callable[[Any, str], Any], path: str, depth: int) 
         return _rebuild(value, leaf, path_to(path, key), depth + 1)
 
     check_depth(path, depth)
-    kind = dict if type(tree) is defaultdict else type(tree)
+    kind: Any = dict if type(tree) is defaultdict else type(tree)
     if kind in IMMUTABLE:
         return tree
     if kind in MAPPINGS:
