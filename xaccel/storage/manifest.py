@@ -20,6 +20,9 @@ STATE_FILE = "state.safetensors"
 TENSOR_FILE = re.compile(r"(state|model|model-[0-9]+)\.safetensors")
 
 _BLANK = "0" * 64
+_FORMAT_FIELD = re.compile(rb'"format"\s*:\s*"%b"' % FORMAT.encode())
+_VERSION_FIELD = re.compile(rb'"version"\s*:\s*([1-9][0-9]{0,8})\s*[,}]')
+_CHECKSUM_FIELD = re.compile(rb'"sha256"\s*:\s*"([0-9a-f]{64})"')
 
 
 class NewerFormatError(CheckpointError):
@@ -56,13 +59,10 @@ def load(folder: Path) -> Manifest:
     with files.blame(path), files.open_plain(path) as file:
         strict_json.check_size(path.stat().st_size)
         data = file.read()
-        fields = expect(strict_json.parse(data), dict, "the manifest")
-        _check_version(fields, path)
-        checksum = expect(fields.get("sha256"), str, "'sha256'")
-        blanked = data.replace(checksum.encode(), _BLANK.encode(), 1)
-        if hashlib.sha256(blanked).hexdigest() != checksum:
-            raise ValueError("its 'sha256' does not match its contents")
-        return _understand(fields)
+        # Parsing comes last, because it takes seconds on a large file of rubbish.
+        _check_version(data, path)
+        _check_checksum(data)
+        return _understand(expect(strict_json.parse(data), dict, "the manifest"))
 
 
 def is_ours(folder: Path) -> bool:
@@ -72,20 +72,25 @@ def is_ours(folder: Path) -> bool:
             opening = file.read(4096)
     except (OSError, ValueError):
         return False
-    return re.search(rb'"format"\s*:\s*"%b"' % FORMAT.encode(), opening) is not None
+    return _FORMAT_FIELD.search(opening) is not None
 
 
-def _check_version(fields: dict[str, Any], path: Path) -> None:
-    if fields.get("format") != FORMAT:
-        raise CheckpointError(f"{path} is not xaccel's: its 'format' is not {FORMAT!r}.")
-    version = expect(fields.get("version"), int, "'version'")
-    if version > VERSION:
+def _check_version(data: bytes, path: Path) -> None:
+    field = _VERSION_FIELD.search(data)
+    if not (field and _FORMAT_FIELD.search(data)):
+        raise ValueError(f"it lacks the 'format' {FORMAT!r}, or a 'version'")
+    if int(field[1]) > VERSION:
         raise NewerFormatError(
-            f"{path} has format version {version}, which is newer than the version {VERSION} "
-            "that this release reads. Upgrade xaccel."
+            f"{path} has format version {int(field[1])}, which is newer than the version "
+            f"{VERSION} that this release reads. Upgrade xaccel."
         )
-    if version < 1:
-        raise ValueError(f"there is no 'version' {version}")
+
+
+def _check_checksum(data: bytes) -> None:
+    field = _CHECKSUM_FIELD.search(data)
+    checksum = field[1] if field else b""
+    if hashlib.sha256(data.replace(checksum, _BLANK.encode(), 1)).hexdigest() != checksum.decode():
+        raise ValueError("its 'sha256' does not match its contents")
 
 
 def _understand(fields: dict[str, Any]) -> Manifest:

@@ -93,6 +93,14 @@ def test_a_manifest_cannot_name_a_file_outside_its_folder(folder, forge, absolut
         read(folder)
 
 
+def test_a_damaged_manifest_is_not_parsed(folder, monkeypatch):
+    monkeypatch.setattr(json, "loads", lambda _: pytest.fail("parsed"))
+    with (folder / "manifest.json").open("a") as file:
+        file.write("[]")
+    with pytest.raises(CheckpointError, match="sha256"):
+        read(folder)
+
+
 def test_a_huge_manifest_is_refused_by_its_size(folder):
     os.truncate(folder / "manifest.json", 65 << 20)
     with pytest.raises(CheckpointError, match=r"manifest\.json.*over the limit"):
@@ -100,8 +108,10 @@ def test_a_huge_manifest_is_refused_by_its_size(folder):
 
 
 @pytest.mark.parametrize("text", ["[" * 10**6, '{"a":' * 10**5, r'["\\","]\"]",' * 300], ids=len)
-def test_a_deep_manifest_is_refused_unparsed(folder, text):
-    (folder / "manifest.json").write_text(text)
+def test_a_deep_manifest_is_refused_even_with_the_right_checksum(folder, text):
+    text = '{"format":"xaccel-checkpoint","version":1,"sha256":"' + "0" * 64 + '","state":' + text
+    checksum = hashlib.sha256(text.encode()).hexdigest()
+    (folder / "manifest.json").write_text(text.replace("0" * 64, checksum))
     with pytest.raises(CheckpointError, match=r"manifest\.json.*nested"):
         read(folder)
 
