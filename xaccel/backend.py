@@ -1,0 +1,314 @@
+"""`Backend`: one device under one framework, and the factory for everything else."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from xaccel import tree as trees
+from xaccel.arguments import whole
+from xaccel.capabilities import Capabilities
+from xaccel.checkpoints import objects as checkpoint
+from xaccel.collectives import concatenate, reduce
+from xaccel.errors import ConfigError
+from xaccel.hooks import BackendHooks
+from xaccel.loading import Loader, make_loader
+from xaccel.optimizers import OptimizerFactory
+from xaccel.randomness import Generators, NumpyRandom, PythonRandom
+from xaccel.ranks import Ranks
+from xaccel.runner.recipe import make_recipe
+from xaccel.sharding import Sharding
+from xaccel.specs import Request
+
+if TYPE_CHECKING:
+    from xaccel.runner.runner import EpochRunner
+    from xaccel.sampler import ShardedSampler
+    from xaccel.scaler import LossScaler
+
+
+class Backend(BackendHooks):
+    """One device under one framework. `xaccel.get_backend` returns it.
+
+    Attributes:
+        name: such as `torch-npu`.
+        framework: `torch` or `tensorflow`.
+        device: the framework's name for this process's device.
+        precision: `fp32`, `bf16` or `fp16`.
+        capabilities: what the device can do.
+        simulated: whether a simulator stands in for the device.
+        rank: this process's number among all of them.
+        local_rank: its number on this machine, and so its device's.
+        world_size: the number of processes.
+        is_main: whether `rank` is 0.
+        optimizers: the `OptimizerFactory`.
+    """
+
+    sampler_class: ClassVar[type[ShardedSampler]]
+    scaler_class: ClassVar[type[LossScaler]]
+    runner_class: ClassVar[type[EpochRunner]]
+
+    def __init__(
+        self,
+        request: Request,
+        device: Any,
+        capabilities: Capabilities,
+        optimizers: OptimizerFactory,
+    ) -> None:
+        self.name = request.name
+        self.framework = request.framework
+        self.device = device
+        self.precision = capabilities.resolve(request.precision)
+        self.capabilities = capabilities
+        self.simulated = request.simulated
+        self.rank = request.cluster.rank
+        self.local_rank = request.cluster.local_rank
+        self.world_size = request.cluster.world_size
+        self.is_main = self.rank == 0
+        self.optimizers = optimizers
+        self.ranks = Ranks(self.rank, self.world_size, self.exchange)
+        self._seed = 0
+
+    def seed(self, n: int) -> None:
+        """Seed Python, NumPy, the framework, the device, and later samplers and loaders.
+
+        Give every rank the same number. Their draws part once training starts.
+        """
+        if whole("The seed", n, least=0) >= 2**32:
+            raise ConfigError(f"The seed must be below 2**32, not {n}.")
+        self._seed = int(n)
+        self.generators().seed(self._seed)
+        self.ranks.draw_alike = True
+
+    def to_device(self, tree: Any) -> Any:
+        """Move each array in a nested batch to the device. float64 arrives as float32."""
+        return trees.map_leaves(self.place, tree)
+
+    def to_numpy(self, tree: Any) -> Any:
+        """Copy each tensor in a nested batch to a NumPy array."""
+        return trees.map_leaves(lambda x: self.fetch(x) if self.is_tensor(x) else x, tree)
+
+    def barrier(self) -> None:
+        """Wait for every rank."""
+        self.ranks.any(True)
+
+    def all_reduce(self, value: Any, op: str = "sum") -> Any:
+        """The `sum`, `mean`, `min` or `max` over the ranks of a number, an array or a tensor.
+
+        The result is of the same kind. It is worked out on the host, exactly for integers.
+        """
+        result = reduce(self.ranks, np.asarray(self.to_numpy(value)), op)
+        if self.is_tensor(value):
+            return self.place(result)
+        return result if result.ndim or isinstance(value, np.ndarray) else result.item()
+
+    def gather(self, array: Any) -> Any:
+        """Every rank's array or tensor, joined in rank order. Their lengths may differ."""
+        result = concatenate(self.ranks.share(np.atleast_1d(self.to_numpy(array))))
+        return self.place(result) if self.is_tensor(array) else result
+
+    def print(self, *values: object, **options: Any) -> None:
+        """`print`, on the main rank only."""
+        if self.is_main:
+            print(*values, **options)
+
+    def loss_scaler(
+        self,
+        initial: float = 65536.0,
+        *,
+        dynamic: bool = True,
+        growth_interval: int = 2000,
+        minimum: float = 2**-14,
+        max_skips: int = 100,
+    ) -> LossScaler:
+        """Make a `LossScaler`.
+
+        Args:
+            initial: the first scale.
+            dynamic: halve the scale at each overflow, and double it after `growth_interval`
+                updates without one. A static scale still skips an overflow.
+            minimum: the scale is never halved below this.
+            max_skips: this many skips in a row raise `DivergedError`.
+        """
+        return self.scaler_class(
+            self,
+            initial,
+            dynamic=dynamic,
+            growth_interval=growth_interval,
+            minimum=minimum,
+            max_skips=max_skips,
+        )
+
+    def sampler(
+        self,
+        size: int | Sized,
+        *,
+        batch_size: int | None = None,
+        global_batch_size: int | None = None,
+        shuffle: bool = False,
+        seed: int | None = None,
+        drop_last: bool = False,
+        epochs: int = 1,
+        contiguous: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> ShardedSampler:
+        """Make a `ShardedSampler`.
+
+        Args:
+            size: a number, or anything with a length.
+            batch_size: samples for each process. 1 if neither batch size is given.
+            global_batch_size: samples over all processes. It need not divide evenly.
+            seed: default: the one given to `seed`, else 0.
+            drop_last: cut each epoch to whole global batches.
+            epochs: how many epochs one pass streams.
+            contiguous: give each rank one block of the order, for inference.
+            rank: default: this process's. So with `world_size`.
+        """
+        rank = self.rank if rank is None else rank
+        world_size = self.world_size if world_size is None else world_size
+        sharding = Sharding.checked(
+            batch_size, global_batch_size, rank, world_size, drop_last, contiguous
+        )
+        return self.sampler_class(
+            size, sharding, shuffle=shuffle, seed=self._settle_seed(seed), epochs=epochs
+        )
+
+    def loader(
+        self,
+        data: Any,
+        *,
+        batch_size: int | None = None,
+        global_batch_size: int | None = None,
+        shuffle: bool | str = False,
+        seed: int | None = None,
+        order: Callable[[int], Any] | None = None,
+        drop_last: bool = False,
+        shard: bool = True,
+        workers: int = 0,
+        collate: Callable[[list[Any]], Any] | None = None,
+        prefetch: int = 2,
+    ) -> Loader:
+        """Make a loader of this rank's batches, on the device.
+
+        Args:
+            data: a tuple or dict of arrays, a map-style dataset, a `SplitBinaryDataset`, or a
+                stream: of samples if a batch size is given, else of batches.
+            batch_size: samples for each process.
+            global_batch_size: samples over all processes. With this, results do not depend on the
+                process count.
+            shuffle: True, or `"batches"` to shuffle whole batches.
+            seed: default: the one given to `seed`, else 0.
+            order: `order(epoch)` returns the global indices, for weighted or bucketed sampling.
+            drop_last: leave out a short last global batch.
+            shard: False gives every rank every row of its `data`.
+            workers: how many of the framework's workers read ahead.
+            collate: makes a batch of a list of samples.
+            prefetch: batches read ahead by each worker, and copied ahead to an accelerator.
+        """
+        return make_loader(
+            self,
+            data,
+            batch_size=batch_size,
+            global_batch_size=global_batch_size,
+            shuffle=shuffle,
+            seed=self._settle_seed(seed),
+            order=order,
+            drop_last=drop_last,
+            shard=shard,
+            workers=workers,
+            collate=collate,
+            prefetch=prefetch,
+        )
+
+    def runner(
+        self,
+        model: Any,
+        optimizer: Any = None,
+        step: Callable[..., Any] | None = None,
+        *,
+        loss: str | Callable[..., Any] | None = None,
+        metrics: Any = (),
+        precision: str | None = None,
+        scaler: LossScaler | None = None,
+        accumulate: int = 1,
+        clip_norm: float | None = None,
+        schedulers: Sequence[tuple[Any, str]] = (),
+        compile: bool = False,
+        extras: Mapping[str, Any] | None = None,
+        callbacks: Iterable[Any] = (),
+        progress: bool | None = None,
+    ) -> EpochRunner:
+        """Make an `EpochRunner`, and move the model to the device.
+
+        Args:
+            optimizer: one or a list, from `optimizers.create` or your own. None to only evaluate.
+            step: `step(model, batch)` or `step(model, batch, training)`. It returns the loss, or
+                a dict with `"loss"` and metrics: each a scalar, a `Mean` or, for a metric, a `Sum`.
+            loss: in place of `step`, for batches of `(*inputs, targets)`: `cross_entropy`,
+                `binary_cross_entropy`, `mse`, `mae`, or a function of `(outputs, targets)`.
+            metrics: with `loss`: a list of `accuracy`, `mae` and functions of `(outputs, targets)`,
+                or a dict of those by name. A function returns per-sample values, a `Mean` or a
+                `Sum`.
+            precision: default: the backend's.
+            scaler: default: a dynamic one in fp16, and otherwise none.
+            accumulate: loader batches in each update.
+            clip_norm: the largest L2 norm of all the gradients together.
+            schedulers: the framework's own, as `(scheduler, "epoch" | "update")` pairs.
+            compile: compile the step with the device's compiler.
+            extras: further objects with `state_dict` to save, by name.
+            callbacks: see `xaccel.Callback`.
+            progress: whether to show a bar. Default: on a terminal or in a notebook.
+        """
+        recipe = make_recipe(
+            self,
+            model,
+            optimizer,
+            step,
+            loss=loss,
+            metrics=metrics,
+            precision=precision,
+            scaler=scaler,
+            accumulate=accumulate,
+            clip_norm=clip_norm,
+            compile=compile,
+        )
+        return self.runner_class(
+            self,
+            recipe,
+            schedulers=schedulers,
+            extras=extras,
+            callbacks=callbacks,
+            progress=progress,
+        )
+
+    def save(self, directory: str | os.PathLike[str], objects: Mapping[str, Any]) -> None:
+        """Save models, optimizers, loaders, anything with `state_dict`, and the random state.
+
+        Call it on every rank. The folder is committed whole, or not at all.
+        """
+        checkpoint.save(self, directory, objects)
+
+    def load(self, directory: str | os.PathLike[str], objects: Mapping[str, Any]) -> None:
+        """Load what `save` wrote into `objects`. If anything is wrong, none of them changes."""
+        checkpoint.restore(self, checkpoint.read(self, directory), objects)
+
+    def generators(self, models: Iterable[Any] = (), *, host_only: bool = False) -> Generators:
+        """For the core and backends: the process's random generators, and those of `models`."""
+        sources = {"python": PythonRandom(), "numpy": NumpyRandom(), **self.host_generators()}
+        if not host_only:
+            sources.update(self.device_generators())
+        for place, weights in enumerate(filter(None, map(self.weights, models))):
+            sources.update({f"model {place} {k}": v for k, v in weights.generators().items()})
+        return Generators(sources)
+
+    def part_ranks(self, model: Any) -> None:
+        """For the core and backends: make the ranks draw differently, as training starts."""
+        if self.ranks.draw_alike:
+            self.generators([model]).branch(self.rank)
+            self.ranks.draw_alike = False
+
+    def _settle_seed(self, seed: int | None) -> int:
+        return self._seed if seed is None else whole("seed", seed, least=0)

@@ -1,0 +1,37 @@
+"""`Callback`: where other code joins the training loop."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from xaccel.runner.runner import EpochRunner
+    from xaccel.runner.totals import EpochResult
+
+
+class Callback:
+    """Runs on every rank, outside compiled code. Define only the methods that you need.
+
+    If it has `state_dict` and `load_state_dict`, the main rank's state is saved in checkpoints.
+
+    Example:
+        ```py
+        class Report(xaccel.Callback):
+            def on_epoch_end(self, runner, result):
+                runner.backend.print(result.epoch, result.loss)
+        ```
+    """
+
+    def on_update(self, runner: EpochRunner) -> None:
+        """After each update that was applied."""
+
+    def on_evaluate(self, runner: EpochRunner, result: EpochResult) -> None:
+        """After each evaluation."""
+
+    def on_epoch_end(self, runner: EpochRunner, result: EpochResult) -> None:
+        """After each epoch, and after the evaluation that `fit` follows it with."""
+
+    def during_fit(self, runner: EpochRunner) -> contextlib.AbstractContextManager[object]:
+        """A context that `fit` enters once it has resumed, and leaves when its training ends."""
+        return contextlib.nullcontext()

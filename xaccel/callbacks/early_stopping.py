@@ -1,0 +1,83 @@
+"""Stops `fit` when a validation figure no longer improves."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from xaccel.arguments import choice, positive, whole
+from xaccel.callbacks.callback import Callback
+from xaccel.errors import ConfigError
+
+if TYPE_CHECKING:
+    from xaccel.runner.runner import EpochRunner
+    from xaccel.runner.totals import EpochResult
+
+_MODES = {"loss": "min", "mae": "min", "accuracy": "max"}
+
+
+class EarlyStopping(Callback):
+    """Stops every rank after `patience` of `fit`'s evaluations in a row without improvement.
+
+    Args:
+        monitor: `loss`, or a metric's name.
+        mode: `min` or `max`. It is known for `loss`, `mae` and `accuracy`.
+        min_delta: a change must exceed this to be an improvement.
+
+    Attributes:
+        best: the best value so far, or None.
+    """
+
+    def __init__(
+        self,
+        monitor: str = "loss",
+        *,
+        patience: int = 3,
+        mode: str | None = None,
+        min_delta: float = 0.0,
+    ) -> None:
+        if mode is None and monitor not in _MODES:
+            raise ConfigError(f'Say which way {monitor!r} improves, with mode="min" or "max".')
+        self._monitor = monitor
+        self._sign = 1 if choice("mode", mode or _MODES[monitor], ("min", "max")) == "max" else -1
+        self._patience = whole("patience", patience)
+        self._min_delta = positive("min_delta", min_delta, or_zero=True)
+        self.best: float | None = None
+        self._waited = 0
+        self._periods_before_fit = math.inf
+
+    @contextlib.contextmanager
+    def during_fit(self, runner: EpochRunner) -> Iterator[None]:
+        if self._waited >= self._patience:
+            runner.stop()  # A run that stopped early stays stopped when it is resumed.
+        self._periods_before_fit = len(runner.history)
+        try:
+            yield
+        finally:
+            self._periods_before_fit = math.inf
+
+    def on_evaluate(self, runner: EpochRunner, result: EpochResult) -> None:
+        if not any(period.valid is result for period in runner.history[-1:]):
+            return  # An evaluation of your own, perhaps on other data.
+        figures = {"loss": result.loss, **result.metrics}
+        scalars = [name for name, value in figures.items() if isinstance(value, (int, float))]
+        value = figures[choice("figure to monitor", self._monitor, scalars)]
+        first = self.best is None and not math.isnan(value)
+        if first or (self.best is not None and self._sign * (value - self.best) > self._min_delta):
+            self.best, self._waited = value, 0
+        else:
+            self._waited += 1
+        if self._waited >= self._patience:
+            runner.stop()
+
+    def on_epoch_end(self, runner: EpochRunner, result: EpochResult) -> None:
+        if len(runner.history) > self._periods_before_fit and runner.history[-1].valid is None:
+            raise ConfigError("EarlyStopping watches validation figures. Give fit a valid loader.")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self.best, "waited": self._waited}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.best, self._waited = state["best"], state["waited"]

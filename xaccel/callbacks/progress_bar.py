@@ -1,0 +1,87 @@
+"""The progress bar."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from xaccel.arguments import positive
+from xaccel.callbacks.callback import Callback
+
+if TYPE_CHECKING:
+    from xaccel.runner.runner import EpochRunner
+    from xaccel.runner.totals import EpochResult
+
+
+class ProgressBar(Callback):
+    """Shows the loss, samples per second and the epoch's time left, on the main rank.
+
+    Args:
+        interval: the seconds between redraws. Only a redraw waits for the device.
+    """
+
+    def __init__(self, interval: float = 0.5) -> None:
+        self._interval = positive("interval", interval, or_zero=True)
+        self._bar: Any = None
+        self._due = 0.0
+
+    def on_update(self, runner: EpochRunner) -> None:
+        if time.monotonic() < self._due or not runner.backend.is_main:
+            return
+        status, now = runner.status(), time.monotonic()
+        if self._bar is None:
+            self._bar, self._first = _open(runner.epoch), (now, status)
+        began, first = self._first
+        parts = [f"loss {status.loss:.4g}"]
+        if now > began and status.samples > first.samples:
+            parts.append(f"{(status.samples - first.samples) / (now - began):,.0f} samples/s")
+        if status.batches_left is not None and first.batches_left is not None:
+            done = first.batches_left - status.batches_left
+            self._bar.total, self._bar.n = first.batches_left + 1, done + 1
+            if done > 0:
+                left = status.batches_left * (now - began) / done
+                parts.append(f"{self._bar.format_interval(left)} left")
+        self._bar.set_postfix_str(", ".join(parts))
+        self._due = now + self._interval
+
+    def on_epoch_end(self, runner: EpochRunner, result: EpochResult) -> None:
+        if not runner.backend.is_main:
+            return
+        if self._bar is None:
+            self._bar = _open(result.epoch)
+        parts = [*_figures(result, ""), *(_figures(result.valid, "valid ") if result.valid else [])]
+        parts.append(f"{result.samples / max(result.seconds, 1e-9):,.0f} samples/s")
+        self._bar.n = self._bar.total = 1
+        self._bar.set_postfix_str(", ".join(parts))
+        self._close()
+
+    @contextlib.contextmanager
+    def during_fit(self, runner: EpochRunner) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._close()
+
+    def _close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+
+def someone_is_watching() -> bool:
+    """Whether this runs on a terminal or in a notebook."""
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+
+
+def _open(epoch: int) -> Any:
+    from tqdm.auto import tqdm  # Slow to import, and `import xaccel` should be quick.
+
+    return tqdm(desc=f"epoch {epoch}", bar_format="{desc} |{bar:16}| {elapsed}{postfix}")
+
+
+def _figures(result: EpochResult, prefix: str) -> list[str]:
+    figures = {"loss": result.loss, **result.metrics}
+    return [f"{prefix}{k} {v:.4g}" for k, v in figures.items() if isinstance(v, (int, float))]

@@ -1,0 +1,200 @@
+"""The three kinds of thing in a checkpoint: models, optimizers, and objects with a state_dict.
+
+`prepare` checks a saved state and changes nothing. It returns the function that loads it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from xaccel.errors import CheckpointError, ConfigError
+from xaccel.optimizers import RECORDS, OptimizerState
+from xaccel.storage import HostTensor, freeze, thaw
+from xaccel.weights import Weights
+
+if TYPE_CHECKING:
+    from xaccel.backend import Backend
+
+
+def copy_to_host(backend: Backend, name: str, state: Any) -> Any:
+    """A copy of `state` that later training does not reach."""
+    copy = freeze({name: state}, lambda x: backend.to_host(x) if backend.is_tensor(x) else None)
+    return copy[name]
+
+
+def _as_tensors(backend: Backend, state: Any) -> Any:
+    return thaw(state, lambda saved: backend.from_host(saved, None))
+
+
+class ModelPart:
+    def __init__(self, backend: Backend, name: str, weights: Weights) -> None:
+        self._backend = backend
+        self._name = name
+        self.weights = weights
+
+    def capture(self) -> tuple[dict[str, HostTensor], dict[str, Any]]:
+        """The tensors, and any entries of the model's state that are not tensors."""
+        copies: dict[int, HostTensor] = {}
+        tensors, others = {}, {}
+        for key, value in self.weights.tensors().items():
+            if not self._backend.is_tensor(value):
+                others[key] = value
+                continue
+            if id(value) not in copies:
+                copies[id(value)] = self._backend.to_host(value)
+            tensors[key] = copies[id(value)]
+        return tensors, copy_to_host(self._backend, self._name, others)
+
+    def prepare(self, saved: Mapping[str, Any]) -> Callable[[], None]:
+        layout = self.weights.layout()
+        for keys, where in (
+            ([key for key in layout if key not in saved], "the checkpoint lacks"),
+            ([key for key in saved if key not in layout], "only the checkpoint has"),
+        ):
+            if keys:
+                more = f" and {len(keys) - 3} more" if len(keys) > 3 else ""
+                raise self._differs(f"{where} {', '.join(map(repr, keys[:3]))}{more}")
+        for key, wanted in layout.items():
+            found = getattr(saved[key], "shape", None), getattr(saved[key], "dtype", None)
+            if wanted is not None and found != wanted:
+                raise self._differs(f"{key!r} is {wanted} here, and {found} in the checkpoint")
+        return lambda: self.weights.load(_as_tensors(self._backend, dict(saved)))
+
+    def _differs(self, how: str) -> CheckpointError:
+        return CheckpointError(
+            f"The checkpoint's {self._name!r} is a different model: {how}. Build the model as it "
+            "was, or use another folder."
+        )
+
+
+class OptimizerPart:
+    """Parameters are matched by their keys in the model, since frameworks order them differently."""
+
+    def __init__(self, backend: Backend, name: str, optimizer: Any, keys: dict[int, str]) -> None:
+        self._backend = backend
+        self._name = name
+        self._optimizer = optimizer
+        self._groups = backend.optimizers.parameters(optimizer)
+        self._keys = keys
+
+    def capture(self) -> dict[str, Any]:
+        state = self._backend.optimizers.export_state(self._optimizer)
+        record, slots = RECORDS.get(self._optimizer), iter(state.slots)
+        groups = [
+            [
+                {"key": self._keys.get(id(p)), "shape": _shape(p), "slots": next(slots)}
+                for p in group
+            ]
+            for group in self._groups
+        ]
+        made = record and {
+            "settings": record.settings,
+            "schedule": record.schedule and str(record.schedule),
+            "rates": record.rates,
+            "count": record.count,
+        }
+        saved = {"kind": state.kind, "settings": state.settings, "groups": groups, "made": made}
+        return dict(copy_to_host(self._backend, self._name, saved))
+
+    def prepare(self, saved: Mapping[str, Any], notices: list[str]) -> Callable[[], None]:
+        factory, optimizer = self._backend.optimizers, self._optimizer
+        kind, sizes = factory.export_state(optimizer).kind, [len(g) for g in self._groups]
+        if saved["kind"] != kind:
+            raise self._differs(f"it is {kind} here, and {saved['kind']} in the checkpoint")
+        if sizes != (theirs := [len(group) for group in saved["groups"]]):
+            raise self._differs(f"its groups hold {sizes} parameters here, and {theirs} there")
+        slots = [s for pair in zip(self._groups, saved["groups"]) for s in self._match(*pair)]
+        state = OptimizerState(kind, *_as_tensors(self._backend, (saved["settings"], slots)))
+        load = factory.prepare_import(optimizer, state)
+        record, made = RECORDS.get(optimizer), saved["made"]
+        if record is None:
+            return load
+        notices += self._changes(made)
+
+        def load_with_schedule() -> None:
+            load()
+            record.rates = list(made["rates"]) if made else factory.get_rates(optimizer)
+            record.count = made["count"] if made else 0
+            factory.follow_schedule(optimizer)
+
+        return load_with_schedule
+
+    def _match(self, parameters: list[Any], entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        keys = [self._keys.get(id(parameter)) for parameter in parameters]
+        by_key = {entry["key"]: entry for entry in entries}
+        slots = []
+        for place, (parameter, key) in enumerate(zip(parameters, keys)):
+            entry = entries[place] if None in keys or None in by_key else by_key.get(key)
+            if entry is None or entry["shape"] != _shape(parameter):
+                raise self._differs(f"it has no state of this shape for {key or place!r}")
+            slots.append(entry["slots"])
+        return slots
+
+    def _changes(self, made: Mapping[str, Any] | None) -> list[str]:
+        record = RECORDS[self._optimizer]
+        schedule = record.schedule and str(record.schedule)
+        changes = []
+        if schedule != (before := made and made["schedule"]):
+            changes.append(f"The schedule of {self._name!r} was {before}, and is now {schedule}.")
+        for now, then in zip(record.settings, made["settings"] if made else ()):
+            changes += [
+                f"{self._name!r} keeps its saved {key} of {then[key]}, not {now[key]}."
+                for key in now
+                if key in then and now[key] != then[key]
+            ]
+        return changes
+
+    def _differs(self, how: str) -> CheckpointError:
+        return CheckpointError(
+            f"The checkpoint's {self._name!r} is a different optimizer: {how}. Make it as it was, "
+            'or load the weights alone with backend.load(directory, {"model": model}).'
+        )
+
+
+class StatePart:
+    """Only the object itself can tell whether a state fits, so its loading can be undone."""
+
+    def __init__(self, backend: Backend, name: str, thing: Any) -> None:
+        if not (hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")):
+            raise ConfigError(
+                f"{name!r} cannot be saved: {type(thing).__name__} is not a model or an optimizer "
+                f"of {backend.framework}, and lacks state_dict or load_state_dict."
+            )
+        self._backend = backend
+        self._name = name
+        self._thing = thing
+        # Each rank is at a place of its own in a loader.
+        self.per_rank = hasattr(thing, "__iter__") or hasattr(thing, "per_rank")
+
+    def capture(self) -> Any:
+        return copy_to_host(self._backend, self._name, self._thing.state_dict())
+
+    def load(self, saved: Any) -> None:
+        try:
+            self._thing.load_state_dict(self._placed(saved, self._thing.state_dict()))
+        except CheckpointError:
+            raise
+        except Exception as error:
+            raise CheckpointError(
+                f"{self._name!r} refused its saved state, with {error!r}. Make it as it was."
+            ) from error
+
+    def _placed(self, saved: Any, now: Any) -> Any:
+        """`saved` with each tensor where its counterpart is now, or else on the device."""
+        if isinstance(saved, HostTensor):
+            like = now if self._backend.is_tensor(now) else None
+            tensor = self._backend.from_host(saved, like)
+            moves = like is None and self._backend.capabilities.accelerator
+            return self._backend.place(tensor) if moves else tensor
+        if isinstance(saved, dict):
+            known = now if isinstance(now, Mapping) else {}
+            return type(saved)({k: self._placed(v, known.get(k)) for k, v in saved.items()})
+        if isinstance(saved, (list, tuple)):
+            places = dict(enumerate(now)) if isinstance(now, (list, tuple)) else {}
+            return type(saved)(self._placed(v, places.get(i)) for i, v in enumerate(saved))
+        return thaw(saved, lambda tensor: self._placed(tensor, None))
+
+
+def _shape(parameter: Any) -> list[int]:
+    return [int(length) for length in parameter.shape]

@@ -1,0 +1,46 @@
+"""The five optimizers' hyperparameters. Names and defaults are torch.optim's on every backend."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from xaccel.arguments import choice, flag, positive
+from xaccel.errors import ConfigError
+
+_ADAM = {"betas": (0.9, 0.999), "eps": 1e-8, "amsgrad": False}
+_ALL = {"weight_decay": 0.0, "maximize": False}
+
+DEFAULTS: Mapping[str, Mapping[str, Any]] = {
+    "sgd": {**_ALL, "momentum": 0.0, "dampening": 0.0, "nesterov": False},
+    "adam": {**_ALL, **_ADAM},
+    "adamw": {**_ALL, **_ADAM, "weight_decay": 0.01},
+    "adagrad": {**_ALL, "lr_decay": 0.0, "initial_accumulator_value": 0.0, "eps": 1e-10},
+    "rmsprop": {**_ALL, "alpha": 0.99, "eps": 1e-8, "momentum": 0.0, "centered": False},
+}
+
+
+def complete(name: str, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """`defaults` overridden by `given`, checked."""
+    values = dict(defaults)
+    for key, value in given.items():
+        choice(f"{name} hyperparameter", key, defaults)
+        if key == "betas":
+            values[key] = _betas(value)
+        elif isinstance(defaults[key], bool):
+            values[key] = flag(key, value)
+        else:
+            values[key] = positive(key, value, or_zero=True)
+    if values.get("alpha", 0) > 1:
+        raise ConfigError(f"alpha must be between 0 and 1, not {values['alpha']}.")
+    if values.get("nesterov") and (not values["momentum"] or values["dampening"]):
+        raise ConfigError("nesterov=True needs a momentum above zero, and no dampening.")
+    return values
+
+
+def _betas(value: object) -> tuple[float, ...]:
+    if isinstance(value, Sequence) and len(value) == 2:
+        betas = tuple(positive("Each of betas", beta, or_zero=True) for beta in value)
+        if max(betas) < 1:
+            return betas
+    raise ConfigError(f"betas must be two numbers from 0 up to but not 1, not {value!r}.")

@@ -1,0 +1,55 @@
+"""The default way to make a batch of a list of samples."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from xaccel import tree
+from xaccel.errors import DataError
+
+
+@dataclass(frozen=True)
+class Collate:
+    """Stacks the samples' arrays and numbers, and keeps their structure. Strings stay a list."""
+
+    stack_tensors: Callable[[list[Any]], Any]
+
+    def __call__(self, samples: list[Any]) -> Any:
+        return tree.zip_leaves(self._stack, [_lists_as_arrays(sample) for sample in samples])
+
+    def _stack(self, column: list[Any]) -> Any:
+        first = column[0]
+        if isinstance(first, (str, bytes)):
+            return column
+        if isinstance(first, (bool, int, float, np.generic)):
+            return np.array(column)
+        if not hasattr(first, "shape"):
+            return None if all(item is None for item in column) else column
+        for item in column:
+            if getattr(item, "shape", None) != first.shape:
+                raise DataError(
+                    f"Samples of shape {tuple(first.shape)} and {tuple(np.shape(item))} cannot be "
+                    "stacked. Pass the loader a collate function that pads them."
+                )
+        return np.stack(column) if isinstance(first, np.ndarray) else self.stack_tensors(column)
+
+
+def _lists_as_arrays(node: Any) -> Any:
+    """A list of numbers, such as token ids, is one array rather than so many fields."""
+    if hasattr(type(node), "shape"):
+        return node
+    if isinstance(node, list) and node and all(isinstance(x, (int, float)) for x in node):
+        return np.array(node)
+    parts = tree.children(node)
+    if parts is None:
+        return node
+    parts = {key: _lists_as_arrays(part) for key, part in parts.items()}
+    if isinstance(node, list) and node and all(isinstance(row, list) for row in node):
+        rows = list(parts.values())
+        if all(tree.is_array(row) and row.shape == rows[0].shape for row in rows):
+            return np.stack(rows)
+    return tree.rebuild(node, parts)

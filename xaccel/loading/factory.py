@@ -1,0 +1,125 @@
+"""Checks a loader's arguments, and picks the loader for the kind of data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from xaccel import tree
+from xaccel.arguments import flag, whole
+from xaccel.errors import ConfigError, DataError
+from xaccel.loading.collate import Collate
+from xaccel.loading.indexed import IndexedLoader
+from xaccel.loading.loader import Loader
+from xaccel.loading.readers import ArrayReader, BatchReader, Reader, SampleReader
+from xaccel.loading.stream_reader import StreamReader
+from xaccel.loading.streams import StreamLoader
+from xaccel.sharding import Sharding
+
+if TYPE_CHECKING:
+    from xaccel.backend import Backend
+
+
+def make_loader(
+    backend: Backend,
+    data: Any,
+    *,
+    batch_size: int | None,
+    global_batch_size: int | None,
+    shuffle: bool | str,
+    seed: int,
+    order: Callable[[int], Any] | None,
+    drop_last: bool,
+    shard: bool,
+    workers: int,
+    collate: Callable[[list[Any]], Any] | None,
+    prefetch: int,
+) -> Loader:
+    """See `Backend.loader`."""
+    rank, world_size = (backend.rank, backend.world_size) if flag("shard", shard) else (0, 1)
+    sharding = Sharding.checked(batch_size, global_batch_size, rank, world_size, drop_last)
+    workers, prefetch = whole("workers", workers, least=0), whole("prefetch", prefetch, least=0)
+    if shuffle not in (True, False, "batches"):
+        raise ConfigError(f'shuffle must be True, False or "batches", not {shuffle!r}.')
+    for name, function in (("order", order), ("collate", collate)):
+        if function is not None and not callable(function):
+            raise ConfigError(f"{name} must be a function, not {type(function).__name__}.")
+    if shuffle and order:
+        raise ConfigError("Give shuffle or order, not both: order(epoch) fixes the whole order.")
+
+    reader = _reader_for(backend, data, collate)
+    if reader is not None:
+        return IndexedLoader(
+            backend,
+            reader,
+            sharding,
+            shuffle=shuffle,
+            seed=seed,
+            order=order,
+            workers=workers,
+            prefetch=prefetch,
+        )
+
+    of_samples = batch_size is not None or global_batch_size is not None
+    if shuffle or order:
+        raise ConfigError(
+            "shuffle and order need data with a length and an index. Shuffle a stream inside it."
+        )
+    if not of_samples and (collate or drop_last):
+        raise ConfigError("On a stream, collate and drop_last need a batch size. Give one.")
+    if workers and isinstance(data, Iterator):
+        raise ConfigError("A worker cannot take over an iterator. Give an iterable, or workers=0.")
+    if workers > 1:
+        backend.ranks.notice(f"A stream has one order, so one worker reads it, not {workers}.")
+    stream = StreamReader(
+        data,
+        backend.generators(host_only=True),
+        seed,
+        sharding if of_samples else None,
+        collate or Collate(backend.stack),
+    )
+    return StreamLoader(backend, stream, split=shard, workers=workers, prefetch=prefetch)
+
+
+def adopt(backend: Backend, batches: Any) -> Loader:
+    """A loader over whatever the runner was given, which holds this rank's batches as they are."""
+    if isinstance(batches, Loader):
+        return batches
+    arrays = isinstance(batches, tuple) and batches and all(map(tree.is_array, batches))
+    dataset = hasattr(batches, "read_batch") or not isinstance(batches, Iterable)
+    if arrays or dataset or isinstance(batches, (str, Mapping)) or tree.is_array(batches):
+        raise ConfigError(
+            f"The runner takes a loader or an iterable of batches, not this "
+            f"{type(batches).__name__}. Make one with backend.loader(data, batch_size=...)."
+        )
+    reader = StreamReader(batches, backend.generators(host_only=True))
+    return StreamLoader(backend, reader, split=False, workers=0, prefetch=2)
+
+
+def _reader_for(
+    backend: Backend, data: Any, collate: Callable[[list[Any]], Any] | None
+) -> Reader | None:
+    """The reader for data with a length and an index, or None for a stream."""
+    indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    whole_batches = hasattr(data, "read_batch")
+    arrays = isinstance(data, (tuple, Mapping)) or (hasattr(data, "dtype") and tree.is_array(data))
+    if isinstance(data, (str, bytes)) or not (
+        indexed or whole_batches or hasattr(data, "__iter__")
+    ):
+        raise DataError(
+            "data must be a tuple or dict of arrays, a dataset with __len__ and __getitem__, or "
+            f"an iterable, not {type(data).__name__}."
+        )
+    if (whole_batches or arrays) and collate:
+        raise ConfigError(
+            "collate makes a batch of samples, but this data is read a batch at a time. Leave "
+            "collate out, or give a list of samples."
+        )
+    if whole_batches:
+        return BatchReader(data, len(data))
+    if arrays or hasattr(data, "iloc"):
+        return ArrayReader(data, backend.take)
+    if indexed and not backend.is_stream(data):
+        generators = backend.generators(host_only=True)
+        return SampleReader(data, collate or Collate(backend.stack), generators)
+    return None

@@ -1,0 +1,166 @@
+"""The loader for data with a length. It finds any position without reading what comes before."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from xaccel.errors import DataError
+from xaccel.loading.loader import Cursor, Loader, Purpose, mismatch, same_data_error
+from xaccel.loading.readers import Job, Reader
+from xaccel.order import Permutation
+from xaccel.randomness import derive_seed
+from xaccel.sharding import Sharding
+
+if TYPE_CHECKING:
+    from xaccel.backend import Backend
+    from xaccel.order import Indices
+
+
+class IndexedLoader(Loader):
+    kind = "indexed"
+
+    def __init__(
+        self,
+        backend: Backend,
+        reader: Reader,
+        sharding: Sharding,
+        *,
+        shuffle: bool | str,
+        seed: int,
+        order: Callable[[int], Any] | None,
+        workers: int,
+        prefetch: int,
+    ) -> None:
+        super().__init__(backend, prefetch)
+        self._reader = reader
+        self._sharding = sharding
+        self._shuffle = shuffle
+        self._seed = seed
+        self._order = order
+        self._workers = workers
+        self._chosen: dict[int, Indices] = {}
+        self.in_step = sharding.world_size == backend.world_size
+        if order is None:
+            sharding.require_a_batch(reader.size)
+
+    def __len__(self) -> int:
+        """The batches in a whole epoch."""
+        return self._sharding.steps(self._length(self.epoch))
+
+    def _read(self, start: Cursor, purpose: Purpose) -> Iterator[tuple[Any, Cursor]]:
+        epoch, position, sharding = start.epoch, start.position, self._sharding
+        self._reader.set_epoch(epoch)
+        if purpose != "own loop" and self._backend.world_size > 1:
+            self._compare_ranks(epoch)
+        size = self._reader.size if purpose == "predict" else self._length(epoch)
+        spans = sharding.spans(size, position)
+        rows = self._rows(epoch, size, position, in_order=purpose == "predict")
+        seed = derive_seed(self._seed, epoch)
+        jobs: Iterator[Job] = ((each, seed + span.start) for each, span in zip(rows, spans))
+        if self._workers:
+            batches = self._backend.map_in_workers(
+                self._reader, jobs, self._workers, self._prefetch
+            )
+        else:
+            batches = map(self._reader, jobs)
+        for batch, left in zip(batches, itertools.count(sharding.steps(size, position) - 1, -1)):
+            position = min(position + sharding.batch, size)
+            yield batch, Cursor(epoch, position, left)
+
+    def _rows(self, epoch: int, size: int, start: int, in_order: bool) -> Iterator[slice | Indices]:
+        """This rank's rows of each batch: a slice where they lie together, as that reads faster."""
+        sharding = self._sharding
+        if in_order or not (self._shuffle or self._order):
+            return sharding.spans(size, start)
+        if self._order:
+            return sharding.batches(self._chosen_order(epoch).take, size, start)
+        if self._shuffle != "batches":
+            return sharding.batches(Permutation(size, self._seed, epoch), size, start)
+        return self._shuffled_batches(epoch, size, start)
+
+    def _shuffled_batches(self, epoch: int, size: int, start: int) -> Iterator[slice]:
+        batch, spans = self._sharding.batch, self._sharding.spans(size, start)
+        full = size // batch
+        if start < full * batch:
+            places = Sharding(1, 0, 1).chunks(full, start // batch)
+            blocks = itertools.chain.from_iterable(
+                map(Permutation(full, self._seed, epoch), places)
+            )
+            for place, (block, span) in enumerate(zip(blocks, spans), start // batch):
+                shift = (int(block) - place) * batch
+                yield slice(span.start + shift, span.stop + shift)
+        yield from spans  # A short batch stays last.
+
+    def _length(self, epoch: int) -> int:
+        return len(self._chosen_order(epoch)) if self._order else self._reader.size
+
+    def _chosen_order(self, epoch: int) -> Indices:
+        if epoch not in self._chosen:
+            assert self._order is not None
+            generators = self._backend.generators(host_only=True)
+            with generators.set_aside():  # So that an order drawn at random is the same everywhere.
+                generators.seed(derive_seed(self._seed, epoch, "order"))
+                given = self._backend.to_numpy(self._order(epoch))
+                indices = np.array(given if hasattr(given, "shape") else list(given))
+            size = self._reader.size
+            if indices.ndim != 1 or not indices.size or indices.dtype.kind not in "iu":
+                raise DataError(
+                    f"order({epoch}) must return a flat, non-empty list of whole numbers, not "
+                    f"{indices.dtype} values of shape {indices.shape}."
+                )
+            if indices.min() < 0 or indices.max() >= size:
+                raise DataError(
+                    f"order({epoch}) returned indices from {indices.min()} to {indices.max()}, but "
+                    f"they must be from 0 to {size - 1}."
+                )
+            self._sharding.require_a_batch(len(indices))
+            self._chosen = {epoch: indices.astype(np.int64)}
+        return self._chosen[epoch]
+
+    def _name_order(self, epoch: int) -> str:
+        if self._order:
+            return f"chosen by order(), digest {self._fingerprint(self._chosen_order(epoch))}"
+        if self._shuffle == "batches":
+            return f"batches of {self._sharding.batch} shuffled with seed {self._seed}"
+        return f"shuffled with seed {self._seed}" if self._shuffle else "not shuffled"
+
+    def _compare_ranks(self, epoch: int) -> None:
+        if not self.in_step:
+            sample = self._reader((slice(0, min(self._reader.size, 64)), 0))
+            if self._all_ranks_have((self._reader.size, sample)):
+                raise same_data_error("Leave out shard=False, which is for your own loop.")
+            return
+        mine = f"{self._reader.size} samples, {self._name_order(epoch)}, {self._sharding.batch}"
+        for rank, theirs in enumerate(self._backend.ranks.share(mine)):
+            if theirs != mine:
+                raise DataError(
+                    f"The ranks' loaders differ: this one has {mine} a batch, and rank {rank} has "
+                    f"{theirs} a batch. Give every rank the same data and seed, or pass "
+                    "shard=False if each rank holds data of its own."
+                )
+
+    def _describe(self, cursor: Cursor) -> dict[str, Any]:
+        return {
+            "size": self._reader.size,
+            "order": self._name_order(cursor.epoch) if cursor.position else None,
+            "global_batch_size": self._sharding.batch,
+        }
+
+    def _resume(self, cursor: Cursor, state: Mapping[str, Any]) -> Cursor:
+        if cursor.position:
+            now = self._describe(cursor)
+            for key in ("size", "order"):
+                if state[key] != now[key]:
+                    raise mismatch(key, state[key], now[key])
+            if cursor.position > self._length(cursor.epoch):
+                raise mismatch("length", cursor.position, self._length(cursor.epoch))
+            if state["global_batch_size"] != self._sharding.batch:
+                self._backend.ranks.notice(
+                    f"The global batch size has changed from {state['global_batch_size']} to "
+                    f"{self._sharding.batch}. The epoch continues from sample {cursor.position}."
+                )
+        return cursor

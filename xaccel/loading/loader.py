@@ -1,0 +1,173 @@
+"""What every loader has: epochs, a cursor, and delivery to the device."""
+
+from __future__ import annotations
+
+import collections
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import numpy as np
+
+from xaccel import tree
+from xaccel.arguments import whole
+from xaccel.errors import CheckpointError, ConfigError, DataError
+
+if TYPE_CHECKING:
+    from xaccel.backend import Backend
+    from xaccel.order import Indices
+
+# Only the runner's passes may compare the ranks: a user's own loop may run on one rank alone.
+Purpose = Literal["own loop", "train", "evaluate", "predict"]
+
+
+class Cursor(NamedTuple):
+    """A place in an epoch.
+
+    Attributes:
+        position: samples consumed over all ranks, or batches in a stream of batches.
+        left: the batches expected after this place, if that is known.
+        stream: what else a stream needs to continue from here.
+    """
+
+    epoch: int
+    position: int = 0
+    left: int | None = None
+    stream: dict[str, Any] | None = None
+
+
+class Loader(ABC):
+    """This rank's batches, on the device. Made by `backend.loader`.
+
+    A finished pass moves to the next epoch by itself. Where a short last batch leaves this rank
+    no sample, it gets a batch of zero rows, so that all ranks take the same number of steps.
+    """
+
+    kind: str
+    in_step = False
+    """Whether the ranks are known to have the same number of batches."""
+
+    def __init__(self, backend: Backend, prefetch: int) -> None:
+        self._backend = backend
+        self._prefetch = prefetch
+        self._start = self._cursor = Cursor(0)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the pass under way, or of the next one."""
+        return self._cursor.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's epoch. A position that was loaded for that epoch is kept."""
+        if whole("epoch", epoch, least=0) != self._start.epoch:
+            self._start = Cursor(int(epoch))
+        self._cursor = self._start
+
+    def __iter__(self) -> Iterator[Any]:
+        start, empty = self._start, True
+        for batch, _ in self.follow(start, "own loop"):
+            empty = False
+            yield batch
+        if empty and not start.position:
+            raise self.empty_error()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The epoch and the position, counting the batches consumed and none that was read ahead."""
+        return self.state_at(self._cursor)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass continue from a `state_dict`, on any process count."""
+        self._start = self._cursor = self.cursor_from(state)
+
+    def follow(self, start: Cursor, purpose: Purpose) -> Iterator[tuple[Any, Cursor]]:
+        """The rest of an epoch, with the cursor after each batch."""
+        self._start, self._cursor = Cursor(start.epoch), start
+        for batch, cursor in self._delivered(start, purpose):
+            self._cursor = cursor
+            yield batch, cursor
+        if self._start.epoch == start.epoch:  # A call of set_epoch during the pass stands.
+            self._start = Cursor(start.epoch + 1)
+        self._cursor = self._start
+
+    def survey(self, purpose: Purpose) -> Iterator[Any]:
+        """A whole pass that leaves the cursor where it is."""
+        return (batch for batch, _ in self._delivered(Cursor(self.epoch), purpose))
+
+    def state_at(self, cursor: Cursor) -> dict[str, Any]:
+        """The state that continues from `cursor`."""
+        place = {"kind": self.kind, "epoch": cursor.epoch, "position": cursor.position}
+        return {**place, **self._describe(cursor)}
+
+    def cursor_from(self, state: Mapping[str, Any]) -> Cursor:
+        """The cursor in `state`, if this loader can continue from it."""
+        try:
+            epoch, position = (whole(key, state[key], least=0) for key in ("epoch", "position"))
+            if state["kind"] == self.kind:
+                return self._resume(Cursor(epoch, position), state)
+        except (KeyError, TypeError, ConfigError) as error:
+            raise CheckpointError(f"This is not the state of a loader: {error!r}.") from error
+        if position:
+            raise mismatch("kind of data", state["kind"], self.kind)
+        return Cursor(epoch)
+
+    def empty_error(self) -> DataError:
+        """The error for a whole pass that gave nothing."""
+        return DataError("The loader gave no batches. Check that its data is not empty.")
+
+    def check_end(self, cursor: Cursor) -> None:  # noqa: B027
+        """Compare the ranks once all have finished a pass, at `cursor`."""
+
+    def indices(self) -> Indices | None:
+        """The dataset index of each row of this rank's next pass, where a sampler can tell."""
+        return None
+
+    def _delivered(self, start: Cursor, purpose: Purpose) -> Iterator[tuple[Any, Cursor]]:
+        cursors: collections.deque[Cursor] = collections.deque()
+
+        def batches() -> Iterator[Any]:
+            for batch, cursor in self._read(start, purpose):
+                cursors.append(cursor)
+                yield batch
+
+        for batch in self._backend.deliver(batches(), self._prefetch):
+            yield batch, cursors.popleft()
+
+    def _fingerprint(self, value: Any) -> str:
+        """A digest of the arrays, numbers and strings in `value`, for comparing ranks."""
+        digest = hashlib.blake2b(digest_size=16)
+        for leaf in tree.leaves(self._backend.to_numpy(value)):
+            if isinstance(leaf, (np.ndarray, np.generic)) and leaf.dtype != object:
+                digest.update(leaf.tobytes())
+            elif isinstance(leaf, (str, bytes, int, float)) or tree.is_text_column(leaf):
+                digest.update(repr(leaf).encode())
+        return digest.hexdigest()
+
+    def _all_ranks_have(self, value: Any) -> bool:
+        return len(set(self._backend.ranks.share(self._fingerprint(value)))) == 1
+
+    @abstractmethod
+    def _read(self, start: Cursor, purpose: Purpose) -> Iterator[tuple[Any, Cursor]]:
+        """This rank's batches on the host, with the cursor after each."""
+
+    @abstractmethod
+    def _describe(self, cursor: Cursor) -> dict[str, Any]:
+        """What `_resume` needs besides the epoch and the position."""
+
+    @abstractmethod
+    def _resume(self, cursor: Cursor, state: Mapping[str, Any]) -> Cursor:
+        """Check a state of this loader's kind, and complete its cursor."""
+
+
+def mismatch(what: str, saved: object, now: object) -> CheckpointError:
+    """The error for resuming mid-epoch on other data."""
+    return CheckpointError(
+        f"The state was saved mid-epoch, and the loader's {what} has changed from {saved!r} to "
+        f"{now!r}, so samples would be repeated or lost. Finish the epoch with the loader as it "
+        "was, or resume from a checkpoint saved at an epoch's end."
+    )
+
+
+def same_data_error(remedy: str) -> ConfigError:
+    """The error for a loader that would count each sample once for every rank."""
+    return ConfigError(f"This loader would give every rank the same data. {remedy}")

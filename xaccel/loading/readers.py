@@ -1,0 +1,146 @@
+"""Readers turn rows into a batch on the host. Workers get them, so they hold no backend."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Union
+
+import numpy as np
+
+from xaccel import tree
+from xaccel.errors import DataError
+from xaccel.randomness import Generators
+
+if TYPE_CHECKING:
+    from xaccel.order import Indices
+
+Job = tuple[Union[slice, "Indices"], int]
+"""The rows of one batch, and the seed of its first sample."""
+
+
+class Reader(ABC):
+    def __init__(self, data: Any, size: int) -> None:
+        if size == 0:
+            raise DataError("The data is empty. A loader needs at least one sample.")
+        self._data = data
+        self.size = size
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self._data, "set_epoch"):
+            self._data.set_epoch(epoch)
+
+    @abstractmethod
+    def __call__(self, job: Job) -> Any:
+        """The batch."""
+
+
+class BatchReader(Reader):
+    """For data that reads whole batches itself, as a `SplitBinaryDataset` does."""
+
+    def __call__(self, job: Job) -> Any:
+        return self._data.read_batch(job[0])
+
+
+class ArrayReader(Reader):
+    """Gathers each batch from arrays in one operation for each array."""
+
+    def __init__(self, data: Any, take: Callable[[Any, Indices], Any]) -> None:
+        columns = _columns(data)
+        lengths = [len(column) for column in tree.leaves(columns) if column is not None]
+        if len(set(lengths)) > 1:
+            raise DataError(
+                f"The arrays in data have unequal lengths: {lengths}. Give each one row a sample."
+            )
+        super().__init__(columns, lengths[0] if lengths else 0)
+        self._take = take
+
+    def __call__(self, job: Job) -> Any:
+        rows = _as_indices(job[0])
+
+        def gather(column: Any) -> Any:
+            if isinstance(column, np.ndarray):
+                # take is the faster, but copies the whole of an array that is not contiguous.
+                return column.take(rows, axis=0) if column.flags.c_contiguous else column[rows]
+            if isinstance(column, (list, tuple)):
+                return [column[row] for row in rows]
+            return None if column is None else self._take(column, rows)
+
+        return tree.map_leaves(gather, self._data)
+
+
+class SampleReader(Reader):
+    """Reads a map-style dataset sample by sample.
+
+    What a sample draws at random depends only on the seed, the epoch and its place in the order.
+    So augmentation is the same on resuming, with any workers, and on any process count.
+    """
+
+    def __init__(
+        self, dataset: Any, collate: Callable[[list[Any]], Any], generators: Generators
+    ) -> None:
+        super().__init__(dataset, len(dataset))
+        self._collate = collate
+        self._generators = generators
+        self._draws: bool | None = None
+
+    def __call__(self, job: Job) -> Any:
+        indices, seed = _as_indices(job[0]).tolist(), job[1]
+        with self._generators.set_aside():
+            samples = self._samples(indices or [0], seed)
+            self._generators.seed((seed ^ 0x55555555) % 2**32)
+            batch = self._collate(samples)
+        return batch if indices else tree.slice_rows(batch, slice(0))
+
+    def _samples(self, indices: list[int], seed: int) -> list[Any]:
+        # Seeding costs more than reading a simple sample, so it stops while nothing is drawn.
+        generators = self._generators
+        if self._draws is False:
+            before, samples = generators.get_state(), self._fetch(indices)
+            if generators.get_state() == before:
+                return samples
+            self._draws = True
+        samples = []
+        for offset, index in enumerate(indices):
+            generators.seed((seed + offset) % 2**32)
+            seeded = None if self._draws else generators.get_state()
+            samples += self._fetch([index])
+            self._draws = self._draws or generators.get_state() != seeded
+        return samples
+
+    def _fetch(self, indices: list[int]) -> list[Any]:
+        if getattr(self._data, "__getitems__", None):
+            return list(self._data.__getitems__(indices))
+        return [self._data[index] for index in indices]
+
+
+def _as_indices(rows: slice | Indices) -> Indices:
+    return np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
+
+
+def _columns(node: Any) -> Any:
+    """The same structure, with a NumPy array, a tensor or a column of text at each leaf."""
+    if node is None or tree.is_text_column(node):
+        return node
+    if isinstance(node, (list, range)) or hasattr(node, "to_numpy"):  # The last is pandas.
+        node = _from_rows(node)
+    if tree.is_array(node):
+        if hasattr(node, "tocsr"):
+            raise DataError("data holds a sparse matrix. Call toarray(), or wrap it in a dataset.")
+        return node
+    parts = tree.children(node)
+    if parts is None:
+        raise DataError(
+            f"data holds {node!r}, which is no array. Give a tuple or dict of arrays with one row "
+            "for each sample, or a list of samples."
+        )
+    return tree.rebuild(node, {key: _columns(part) for key, part in parts.items()})
+
+
+def _from_rows(rows: Any) -> Any:
+    if isinstance(rows, list) and len({np.shape(row) for row in rows}) > 1:
+        raise DataError(
+            "data holds a list whose rows differ in shape. Pad them, or give a list of samples "
+            "and a collate function."
+        )
+    return np.asarray(rows)

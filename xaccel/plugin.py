@@ -1,0 +1,38 @@
+"""The names that a backend needs besides `xaccel`'s own. See docs/writing-a-backend.md."""
+
+from xaccel.cluster import Cluster
+from xaccel.keras_layout import is_keras, keras_generators, keras_weights
+from xaccel.optimizers import Group, OptimizerState
+from xaccel.randomness import RandomSource
+from xaccel.runner.engine import Engine
+from xaccel.runner.figures import Average, Figure, Figures
+from xaccel.runner.objective import Arithmetic, Objective
+from xaccel.runner.recipe import Recipe, wrong_framework
+from xaccel.specs import API_VERSION, Probe, Request
+from xaccel.storage import HostTensor
+from xaccel.tree import map_leaves
+from xaccel.weights import Weights
+
+__all__ = [
+    "API_VERSION",
+    "Arithmetic",
+    "Average",
+    "Cluster",
+    "Engine",
+    "Figure",
+    "Figures",
+    "Group",
+    "HostTensor",
+    "Objective",
+    "OptimizerState",
+    "Probe",
+    "RandomSource",
+    "Recipe",
+    "Request",
+    "Weights",
+    "is_keras",
+    "keras_generators",
+    "keras_weights",
+    "map_leaves",
+    "wrong_framework",
+]

@@ -1,0 +1,59 @@
+"""`Engine`: the tensor work of one runner, which its backend supplies."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from xaccel.runner.figures import Figures
+
+
+class Engine(ABC):
+    """For backends. The core calls `add` for each batch of a window, and then `apply`.
+
+    Figures come back as tensors that hold no graph and that nothing changes later. A `Sum` is
+    int64 or float32. No method but `apply` may read from the device, and that only with a scaler.
+    """
+
+    @abstractmethod
+    def training(self) -> AbstractContextManager[object]:
+        """A scope around many windows. The first makes the ranks' weights equal to rank 0's."""
+
+    @abstractmethod
+    def add(self, batch: Any, rows: int, last: bool) -> Figures | None:
+        """Add a batch's gradient to the window.
+
+        Every rank ends every window with exactly one call in which `last` is true. A rank that has
+        no batch for that call passes None, and gets None.
+        """
+
+    @abstractmethod
+    def apply(self) -> bool:
+        """Finish the window, and return whether its update was applied.
+
+        The gradient is that of (sum of totals) / (sum of counts) over the window and the ranks,
+        and zero if the count is. It is unscaled, checked if there is a scaler, clipped, applied by
+        all optimizers or none, and cleared. The core then moves the scale and the schedules.
+        """
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Forget a window that an error cut short."""
+
+    @abstractmethod
+    def evaluating(self) -> AbstractContextManager[object]:
+        """A scope around `evaluate` and `predictor`, which every rank enters with rank 0's model."""
+
+    @abstractmethod
+    def evaluate(self, batch: Any, rows: int) -> Figures:
+        """A batch's figures, without gradients. It must not involve other ranks."""
+
+    @abstractmethod
+    def predictor(self, step: Callable[..., Any] | None) -> Callable[[Any], Any]:
+        """The function from a batch to its outputs. It must not involve other ranks."""
+
+    def take_peak_memory(self) -> int | None:
+        """The most bytes in use on the device since the last call, where that is known."""
+        return None

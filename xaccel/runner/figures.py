@@ -1,0 +1,84 @@
+"""What a step returns: a loss and metrics, each with its weight."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Union
+
+from xaccel.errors import ConfigError
+
+
+class Mean(NamedTuple):
+    """A total and the number of things in it. Totals and counts are summed before they divide.
+
+    Example:
+        ```py
+        losses = cross_entropy(logits, targets, reduction="none")
+        return xaccel.Mean((losses * mask).sum(), mask.sum())
+        ```
+    """
+
+    total: Any
+    count: Any  # type: ignore[assignment]
+
+
+class Sum(NamedTuple):
+    """A metric that is added up over the epoch and the ranks, such as a confusion matrix."""
+
+    array: Any
+
+
+class Average(NamedTuple):
+    """For backends: a scalar that is already a mean over `count` things."""
+
+    mean: Any
+    count: Any  # type: ignore[assignment]
+
+
+Figure = Union[Mean, Sum, Average]
+Figures = dict[str, Figure]
+
+
+def read_step(output: Any, rows: Any) -> Figures:
+    """The figures in what a user's step returned, for a batch of `rows` samples."""
+    values = dict(output) if isinstance(output, Mapping) else {"loss": output}
+    if "loss" not in values:
+        raise ConfigError(f'The step returned a dict without "loss". It has: {list(values)}.')
+    if isinstance(values["loss"], Sum):
+        raise ConfigError("The loss cannot be a Sum. Return a scalar or Mean(total, count).")
+    return {str(name): read_figure(name, value, rows) for name, value in values.items()}
+
+
+def read_figure(name: str, value: Any, rows: Any) -> Figure:
+    """One figure, checked by its shape alone."""
+    if isinstance(value, Sum):
+        if not (hasattr(value.array, "shape") or isinstance(value.array, numbers.Real)):
+            raise ConfigError(f"The Sum for {name!r} needs a tensor, not {_show(value.array)}.")
+        return value
+    if not isinstance(value, Mean):
+        if not is_scalar(value):
+            raise ConfigError(
+                f"The step must return a scalar or xaccel.Mean(total, count) for {name!r}, or "
+                f"xaccel.Sum(array) for a metric, but it returned {_show(value)}."
+            )
+        return Average(value, rows)
+    if not (is_scalar(value.total) and is_scalar(value.count)):
+        raise ConfigError(
+            f"The Mean for {name!r} needs a scalar total and count, not {_show(value.total)} and "
+            f"{_show(value.count)}. Sum each first."
+        )
+    if isinstance(value.count, (int, float)) and not value.count >= 0:
+        raise ConfigError(f"The count for {name!r} must be zero or more, not {value.count}.")
+    return value
+
+
+def is_scalar(value: Any) -> bool:
+    """Whether `value` is a number, or a tensor without axes."""
+    return len(value.shape) == 0 if hasattr(value, "shape") else isinstance(value, numbers.Real)
+
+
+def _show(value: Any) -> str:
+    if hasattr(value, "shape"):
+        return f"an array of shape {tuple(value.shape)}"
+    return "None" if value is None else f"a {type(value).__name__}"

@@ -1,0 +1,155 @@
+"""A runner's settings, checked."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from xaccel.arguments import choice, flag, positive, whole
+from xaccel.errors import ConfigError
+from xaccel.keras_layout import is_keras
+from xaccel.optimizers import as_list
+from xaccel.scaler import LossScaler
+
+if TYPE_CHECKING:
+    from xaccel.backend import Backend
+
+LOSSES = ("cross_entropy", "binary_cross_entropy", "mse", "mae")
+METRICS = ("accuracy", "mae")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """For backends: what to train, and how. Exactly one of `step` and `loss` is set to train."""
+
+    model: Any
+    optimizers: list[Any]
+    step: Callable[..., Any] | None
+    loss: str | Callable[..., Any] | None
+    metrics: dict[str, str | Callable[..., Any]]
+    precision: str
+    scaler: LossScaler | None
+    accumulate: int
+    clip_norm: float | None
+    compile: bool
+
+
+def make_recipe(
+    backend: Backend,
+    model: Any,
+    optimizer: Any,
+    step: Callable[..., Any] | None,
+    *,
+    loss: str | Callable[..., Any] | None,
+    metrics: Any,
+    precision: str | None,
+    scaler: LossScaler | None,
+    accumulate: int,
+    clip_norm: float | None,
+    compile: bool,
+) -> Recipe:
+    """See `Backend.runner`."""
+    optimizers = [] if optimizer is None else as_list(optimizer)
+    _check_model(backend, model, optimizers)
+    _check_objective(model, step, loss, metrics, trains=bool(optimizers))
+    capabilities = backend.capabilities
+    precision = backend.precision if precision is None else capabilities.resolve(precision)
+    if capabilities.fixed_precision and precision != backend.precision:
+        raise ConfigError(
+            f"{backend.name} was opened in {backend.precision}, and cannot change. Pass "
+            f"precision={precision!r} to get_backend instead."
+        )
+    if flag("compile", compile) and not capabilities.compiles:
+        raise ConfigError(f"{backend.name} has no compiler here. Leave out compile=True.")
+    if scaler is not None and not isinstance(scaler, LossScaler):
+        raise ConfigError(f"scaler must come from backend.loss_scaler(), not be {scaler!r}.")
+    return Recipe(
+        model=model,
+        optimizers=optimizers,
+        step=step,
+        loss=loss,
+        metrics=_name_metrics(metrics),
+        precision=precision,
+        scaler=scaler or (backend.loss_scaler() if precision == "fp16" else None),
+        accumulate=whole("accumulate", accumulate),
+        clip_norm=None if clip_norm is None else positive("clip_norm", clip_norm),
+        compile=compile,
+    )
+
+
+def _check_model(backend: Backend, model: Any, optimizers: list[Any]) -> None:
+    weights = backend.weights(model)
+    if weights is None:
+        raise wrong_framework(backend.framework, model)
+    own, held = weights.parameter_keys().keys(), set[int]()
+    for place, optimizer in enumerate(optimizers):
+        theirs = {id(p) for group in backend.optimizers.parameters(optimizer) for p in group}
+        which = f"Optimizer {place}" if len(optimizers) > 1 else "The optimizer"
+        if not theirs & own:
+            raise ConfigError(
+                f"{which} has none of the model's parameters. Make it from this model, or make "
+                "what it trains a part of the model."
+            )
+        if theirs & held:
+            raise ConfigError(f"{which} shares parameters with an earlier one. Give each its own.")
+        held |= theirs
+
+
+def wrong_framework(framework: str, model: Any) -> ConfigError:
+    """For backends: the error for a model that `framework` cannot run."""
+    if is_keras(model):
+        return ConfigError(
+            f"This Keras model does not run on {framework}, because Keras chose its framework "
+            "first. Call xaccel.get_backend() before `import keras`, start the script with "
+            f"`xaccel run --backend NAME`, or set KERAS_BACKEND={framework}."
+        )
+    return ConfigError(
+        f"{type(model).__name__} is not a model that {framework} runs. Give a {framework} or Keras "
+        "model, or pass get_backend the framework=... that yours is written in."
+    )
+
+
+def _check_objective(model: Any, step: Any, loss: Any, metrics: Any, *, trains: bool) -> None:
+    if step is not None and loss is not None:
+        raise ConfigError("Give the runner loss or step, not both.")
+    if step is None and loss is None and (trains or metrics):
+        raise ConfigError(f"Give the runner a step, or a loss: a function, {', '.join(LOSSES)}.")
+    if loss is not None and not callable(loss):
+        choice("loss", loss, LOSSES)
+    if step is None:
+        return
+    if not callable(step):
+        raise ConfigError(f"step must be a function. Did you mean loss={step!r}?")
+    if metrics:
+        raise ConfigError('metrics go with loss. A step returns its own, in a dict beside "loss".')
+    parameters = inspect.signature(step).parameters.values()
+    required = sum(p.default is p.empty and p.kind is not p.VAR_KEYWORD for p in parameters)
+    if is_keras(model) and required < 3 and all(p.name != "training" for p in parameters):
+        raise ConfigError(
+            "For a Keras model, write step(model, batch, training) and pass training on to the "
+            "model. Otherwise dropout would silently stay off."
+        )
+
+
+def _name_metrics(metrics: Any) -> dict[str, str | Callable[..., Any]]:
+    if isinstance(metrics, Mapping):
+        pairs = list(metrics.items())
+    else:
+        many = isinstance(metrics, Iterable) and not isinstance(metrics, str)
+        pairs = [(_name(metric), metric) for metric in (metrics if many else [metrics])]
+    named: dict[str, str | Callable[..., Any]] = {}
+    for name, metric in pairs:
+        if name in named or name == "loss":
+            raise ConfigError(
+                f"Two figures are called {name!r}. Pass metrics as a dict, with a name for each."
+            )
+        named[name] = metric if callable(metric) else choice("metric", metric, METRICS)
+    return named
+
+
+def _name(metric: Any) -> str:
+    if isinstance(metric, str):
+        return metric
+    return str(getattr(getattr(metric, "func", metric), "__name__", type(metric).__name__))

@@ -1,0 +1,305 @@
+"""`EpochRunner`: the training loop."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from xaccel.arguments import whole
+from xaccel.callbacks.chain import Chain
+from xaccel.checkpoints import objects
+from xaccel.checkpoints.callback import Checkpoints, Saver
+from xaccel.checkpoints.contents import RunContents
+from xaccel.errors import ConfigError, DivergedError
+from xaccel.loading import adopt
+from xaccel.runner import inference
+from xaccel.runner.engine import Engine
+from xaccel.runner.feed import Feed
+from xaccel.runner.ledger import Ledger
+from xaccel.runner.progress import Progress, Status
+from xaccel.runner.recipe import Recipe
+from xaccel.runner.schedulers import Schedulers
+from xaccel.runner.totals import EpochResult, Totals
+
+if TYPE_CHECKING:
+    from xaccel.backend import Backend
+
+
+class EpochRunner(ABC):
+    """Trains, evaluates and predicts. Made by `backend.runner`. Call its methods on every rank.
+
+    An update's gradient is that of (sum of totals) / (sum of counts) over `accumulate` batches and
+    all ranks, so it does not depend on how the samples were split.
+
+    Attributes:
+        backend: the backend that made it.
+        model: your own model, never a wrapper.
+        optimizers: a list.
+        scaler: the `LossScaler`, or None.
+
+    Example:
+        ```py
+        runner = backend.runner(model, optimizer, loss="cross_entropy", metrics=["accuracy"])
+        history = runner.fit(train, valid, epochs=10)
+        ```
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        recipe: Recipe,
+        *,
+        schedulers: Sequence[tuple[Any, str]],
+        extras: Mapping[str, Any] | None,
+        callbacks: Iterable[Any],
+        progress: bool | None,
+    ) -> None:
+        self.backend = backend
+        self.model = recipe.model
+        self.optimizers = recipe.optimizers
+        self.scaler = recipe.scaler
+        self._recipe = recipe
+        self._schedulers = Schedulers(schedulers)
+        self._callbacks = Chain(callbacks, progress)
+        self._progress = Progress()
+        self._feed = Feed(backend)
+        self._ledger = Ledger(backend)
+        self._contents = RunContents(
+            backend,
+            recipe,
+            parts={**self._schedulers.by_name, "progress": self._progress, "feed": self._feed},
+            extras=extras,
+            callbacks=self._callbacks.with_state(),
+            settle=self._pool_totals,
+        )
+        self._engine = self.make_engine(recipe)
+        self._stop_asked = self._stopping = False
+        self._clock: float | None = None
+
+    @abstractmethod
+    def make_engine(self, recipe: Recipe) -> Engine:
+        """For backends: the tensor work for this recipe, with the model moved to the device."""
+
+    @property
+    def epoch(self) -> int:
+        """The number of epochs finished."""
+        return self._progress.epoch
+
+    @property
+    def updates(self) -> int:
+        """The number of updates applied."""
+        return self._progress.updates
+
+    @property
+    def history(self) -> list[EpochResult]:
+        """One result for each finished epoch, or each period of `evaluate_every` updates."""
+        return list(self._progress.history)
+
+    def stop(self) -> None:
+        """Make `fit` or `train_epoch` return after this update. One rank's call stops all."""
+        self._stop_asked = True
+
+    def status(self) -> Status:
+        """The epoch so far. It involves no other rank, but waits for the device: call it rarely."""
+        totals, mine = Totals(), self._ledger.read_back()
+        for part in (self._progress.totals, mine):
+            totals.add(part)
+        samples = totals.samples + mine.samples * (self.backend.world_size - 1)
+        return Status(totals.mean("loss"), samples, self._feed.cursor.left)
+
+    def train_epoch(self, loader: Iterable[Any], *, max_updates: int | None = None) -> EpochResult:
+        """Train to the end of the epoch, or pause after `max_updates` more updates.
+
+        After a pause, the next call goes on with the same epoch. `loader` may be any iterable of
+        batches. The runner sets its epoch.
+        """
+        more = math.inf if max_updates is None else whole("max_updates", max_updates)
+        self._start(loader)
+        self._train(until=self.updates + more)
+        if not self._feed.finished:
+            return self._progress.totals.result(self.epoch, complete=False)
+        self._end_period(None)
+        return self._end_epoch(None)
+
+    def fit(
+        self,
+        train: Iterable[Any],
+        valid: Iterable[Any] | None = None,
+        *,
+        epochs: int | None = None,
+        updates: int | None = None,
+        evaluate_every: int | None = None,
+        checkpoints: Checkpoints | None = None,
+    ) -> list[EpochResult]:
+        """Train until `epochs` epochs or `updates` updates are done in all, whichever is first.
+
+        It resumes from `checkpoints` if that holds any. It evaluates on `valid` after each epoch,
+        or every `evaluate_every` updates, and returns a result for each such period, the resumed
+        ones included. A last period that was cut short is evaluated too, and is not `complete`.
+        """
+        if epochs is None and updates is None:
+            raise ConfigError("fit needs to know when to end. Give epochs or updates.")
+        last_epoch = math.inf if epochs is None else whole("epochs", epochs)
+        last_update = math.inf if updates is None else whole("updates", updates)
+        every = None if evaluate_every is None else whole("evaluate_every", evaluate_every)
+        if checkpoints is not None and not isinstance(checkpoints, Checkpoints):
+            raise ConfigError(f"Pass checkpoints=xaccel.Checkpoints({checkpoints!r}).")
+        valid = None if valid is None else adopt(self.backend, valid)
+        self._stop_asked = False
+        saver = Saver(checkpoints, self._contents) if checkpoints else None
+        with self._callbacks.during_fit(self, saver):
+            self._start(train, stop_asked=self._stop_asked)
+            while True:
+                self._end_what_is_due(valid, every)
+                if self._stopping or self.epoch >= last_epoch or self.updates >= last_update:
+                    break
+                self._train(until=min(last_update, self._period_end(every)))
+        if not self._progress.period.samples:
+            return self.history
+        unfinished = self._period_result(valid, complete=False)
+        if unfinished.valid:
+            self._callbacks.on_evaluate(self, unfinished.valid)
+        return [*self.history, unfinished]
+
+    def evaluate(self, loader: Iterable[Any]) -> EpochResult:
+        """The loss and the metrics over `loader`, with each sample counted once."""
+        result = self._evaluate(loader)
+        self._callbacks.on_evaluate(self, result)
+        return result
+
+    def predict(self, loader: Iterable[Any], step: Callable[..., Any] | None = None) -> Any:
+        """The outputs as NumPy arrays, in dataset order, on every rank.
+
+        `step(model, batch)` gives a batch's outputs. Without it, the batch is the model's inputs.
+        """
+        return inference.predict(self.backend, self._engine, adopt(self.backend, loader), step)
+
+    def save(self, directory: str | os.PathLike[str]) -> None:
+        """Save everything that the run needs to continue, mid-epoch too."""
+        objects.write(self.backend, directory, self._contents.capture())
+
+    def load(self, directory: str | os.PathLike[str]) -> None:
+        """Continue from a checkpoint, or from the newest in a `Checkpoints` folder.
+
+        If anything is wrong with it, this raises `CheckpointError` and nothing changes.
+        """
+        self._contents.restore(objects.read(self.backend, directory))
+
+    def _start(self, loader: Iterable[Any], *, stop_asked: bool = False) -> None:
+        if not self.optimizers:
+            raise ConfigError("This runner has no optimizer. Give backend.runner one to train.")
+        self._stop_asked = stop_asked
+        self._feed.attach(loader, self.epoch)
+        self.backend.part_ranks(self.model)
+        self.backend.optimizers.set_epoch(self.optimizers, self.epoch)
+        (self._stopping,) = self.backend.ranks.any(stop_asked)
+
+    def _train(self, until: float) -> None:
+        """The loop: windows until the epoch ends, `until` updates are done, or a stop is asked."""
+        feed, progress, ranks = self._feed, self._progress, self.backend.ranks
+        self._clock = time.perf_counter()
+        try:
+            with self._engine.training():
+                while progress.updates < until and not (self._stopping or feed.finished):
+                    if self._run_window():
+                        progress.updates += 1
+                        self.backend.optimizers.count_update(self.optimizers)
+                        self._schedulers.end_update()
+                        self._callbacks.on_update(self)
+                    self._stopping, more = ranks.any(self._stop_asked, not feed.ended)
+                    feed.finished = not more
+            self._pool_totals()
+        finally:
+            self._clock = None
+        if not math.isfinite(progress.totals.mean("loss")):
+            raise DivergedError(
+                f"The training loss of epoch {self.epoch} is {progress.totals.mean('loss')}. Look "
+                "for NaN in the data, lower the learning rate, or set clip_norm."
+            )
+
+    def _run_window(self) -> bool:
+        """One update's batches. Return whether an update was applied."""
+        feed, engine, ledger = self._feed, self._engine, self._ledger
+        found, samples = [], 0
+        try:
+            if not feed.has_window():
+                return False
+            for batch, rows, last in feed.window(self._recipe.accumulate):
+                found.append(engine.add(batch, rows, last))
+                samples += rows
+            applied = engine.apply()
+        except BaseException:
+            engine.discard()
+            feed.rewind()
+            raise
+        ledger.totals.samples += samples
+        ledger.totals.updates += applied
+        ledger.totals.skipped += not applied
+        for figures in found:
+            if applied and figures:
+                ledger.record(figures)
+        feed.settle()
+        if self.scaler is not None:
+            self.scaler.record(applied)
+        return applied
+
+    def _pool_totals(self) -> None:
+        """Move every rank's figures from its device into the epoch's and the period's totals."""
+        mine = self._ledger.read_back()
+        if self._clock is not None:
+            started, self._clock = self._clock, time.perf_counter()
+            mine.seconds += self._clock - started
+            mine.peak_memory = self._engine.take_peak_memory()
+        totals = self._ledger.take()
+        self._progress.totals.add(totals)
+        self._progress.period.add(totals)
+
+    def _period_end(self, every: int | None) -> float:
+        started = self.updates - self._progress.period.updates
+        return math.inf if every is None else (started // every + 1) * every
+
+    def _end_what_is_due(self, valid: Iterable[Any] | None, every: int | None) -> None:
+        due = self._feed.finished if every is None else self.updates >= self._period_end(every)
+        evaluation = self._end_period(valid) if due else None
+        if self._feed.finished:
+            self._end_epoch(evaluation)
+        (self._stopping,) = self.backend.ranks.any(self._stop_asked)
+
+    def _end_period(self, valid: Iterable[Any] | None) -> EpochResult | None:
+        result = self._period_result(valid, complete=True)
+        self._progress.history.append(result)
+        self._progress.period = Totals()
+        if result.valid:
+            self._callbacks.on_evaluate(self, result.valid)
+        return result.valid
+
+    def _period_result(self, valid: Iterable[Any] | None, *, complete: bool) -> EpochResult:
+        result = self._progress.period.result(self._current_epoch(), complete)
+        return result if valid is None else dataclasses.replace(result, valid=self._evaluate(valid))
+
+    def _end_epoch(self, evaluation: EpochResult | None) -> EpochResult:
+        progress = self._progress
+        result = dataclasses.replace(progress.totals.result(self.epoch, True), valid=evaluation)
+        self._feed.end_epoch()
+        progress.epoch, progress.totals = progress.epoch + 1, Totals()
+        self.backend.optimizers.set_epoch(self.optimizers, self.epoch)
+        latest = progress.history[-1].valid if progress.history else None
+        self._schedulers.end_epoch((latest or result).loss)
+        self._callbacks.on_epoch_end(self, result)
+        return result
+
+    def _evaluate(self, loader: Iterable[Any]) -> EpochResult:
+        if self._recipe.step is None and self._recipe.loss is None:
+            raise ConfigError("To evaluate, give backend.runner a loss or a step.")
+        totals = inference.evaluate(self.backend, self._engine, adopt(self.backend, loader))
+        return totals.result(self._current_epoch(), complete=True)
+
+    def _current_epoch(self) -> int:
+        """The epoch that trained the weights last."""
+        begun = self._progress.totals.samples or self._ledger.totals.samples
+        return self.epoch if begun else max(self.epoch - 1, 0)
