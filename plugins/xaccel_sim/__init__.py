@@ -1,0 +1,68 @@
+"""Simulated accelerators, placed underneath the real backends.
+
+Importing this package imports no framework.
+"""
+
+from __future__ import annotations
+
+import atexit
+import importlib
+import os
+import re
+import sys
+
+from xaccel import ConfigError
+
+__all__ = ["host_syncs", "install"]
+
+_NAME = re.compile(r"(?:torch|tf(?=-npu\b))-(?!cpu$)[a-z]+(?:(?<=-npu):saturating)?")
+_installed: str | None = None
+
+
+def install(name: str) -> None:
+    """Make a simulated device appear in this process, for good.
+
+    `name` is "torch-cuda", "torch-npu" or "tf-npu". Add ":saturating" to an NPU for the first
+    Ascend generation. Any other "torch-<device>" makes a device of that name, for plugin authors.
+
+    Example:
+        xaccel_sim.install("torch-npu")
+        torch.ones(2, device="npu")
+    """
+    global _installed
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise ConfigError(
+            f"{name!r} cannot be simulated. Choose torch-cuda, torch-npu, torch-npu:saturating, "
+            "tf-npu, tf-npu:saturating, or torch-<device> for a plugin's device (letters a to z)."
+        )
+    if _installed == name:
+        return
+    if _installed is not None:
+        raise ConfigError(
+            f"This process already simulates {_installed}, which cannot be undone. "
+            f"Simulate {name} in another process."
+        )
+    backend, _, mode = name.partition(":")
+    framework, _, device = backend.partition("-")
+    if framework == "tf":
+        importlib.import_module("xaccel_sim.tf_npu").install(saturating=bool(mode))
+    else:
+        importlib.import_module("xaccel_sim.torch_device").install(device, saturating=bool(mode))
+        atexit.register(_report_syncs, os.getpid())
+    _installed = os.environ["XACCEL_SIMULATE"] = name
+    print(
+        f"xaccel: {name} is simulated on the CPU; its speed says nothing about the hardware",
+        file=sys.stderr,
+    )
+
+
+def host_syncs() -> int:
+    """How many times this process has waited for a simulated torch device so far."""
+    if _installed is None or not _installed.startswith("torch-"):
+        return 0
+    return int(sys.modules["torch"].ops.xaccel_sim.host_syncs())
+
+
+def _report_syncs(pid: int) -> None:
+    if os.getpid() == pid:  # A forked child inherits the exit handlers.
+        print(f"xaccel: host syncs on simulated {_installed}: {host_syncs()}", file=sys.stderr)

@@ -1,0 +1,113 @@
+"""hccl, nccl and a plugin's collectives: gloo on loopback, behind the real libraries' refusals."""
+
+from __future__ import annotations
+
+import functools
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import DispatchKey, DispatchKeySet
+from torch._C._distributed_c10d import ProcessGroupGloo, Work, _create_work_from_future
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from xaccel_sim.torch_device.chip import Chip
+from xaccel_sim.torch_device.runtime import shim
+
+POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
+BITWISE = ("BAND", "BOR", "BXOR")
+SIGNED = {torch.int8, torch.int16, torch.int32, torch.int64}
+HCCL_REDUCES = SIGNED | {torch.float16, torch.bfloat16, torch.float32}
+
+c10d = torch.library.Library("c10d", "IMPL")
+
+
+class LoopbackGloo(ProcessGroupGloo):
+    """The transport."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        options = ProcessGroupGloo._Options()
+        options._timeout = timeout
+        options._devices = [ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+        super().__init__(store, rank, size, options)
+
+
+class LoopbackNccl(LoopbackGloo):
+    """The transport with the constructor that torch uses for nccl, which cannot be registered."""
+
+    class Options:
+        """torch fills these in."""
+
+        _timeout: timedelta
+
+    def __init__(self, store: dist.Store, rank: int, size: int, options: Options) -> None:
+        super().__init__(store, rank, size, options._timeout)
+
+
+def register(chip: Chip) -> None:
+    """Make the chip's backend known to `init_process_group`, and route device tensors to it."""
+    if chip.is_cuda:
+        vars(dist.distributed_c10d).update(_NCCL_AVAILABLE=True, ProcessGroupNCCL=LoopbackNccl)
+    else:
+        dist.Backend.register_backend(chip.collectives, LoopbackGloo, devices=[chip.type])
+        vars(dist)[f"is_{chip.collectives}_available"] = lambda: True
+    # DistributedDataParallel times itself with a device timer that only a vendor's build has.
+    dist.Logger.set_runtime_stats_and_log = lambda self: None  # type: ignore[method-assign]
+    for qualified in torch._C._dispatch_get_all_op_names():
+        namespace, _, name = qualified.partition("::")
+        if namespace != "c10d" or not torch._C._dispatch_has_kernel_for_dispatch_key(
+            qualified, chip.dispatch_key
+        ):
+            continue
+        # BackendSelect comes just before torch's kernel, which is still wanted after ours.
+        c10d.impl(name, functools.partial(run, chip, name), "BackendSelect", with_keyset=True)
+
+
+def run(chip: Chip, name: str, keys: DispatchKeySet, *args: Any) -> Any:
+    """Do one collective. It has finished on return, unless it needs a partner to call it too."""
+    op = getattr(torch.ops.c10d, name).default
+    keys = keys.remove(DispatchKey.BackendSelect)
+    tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+    if all(tensor.is_cpu for tensor in tensors):
+        return op.redispatch(keys, *args)
+    named = {argument.name: value for argument, value in zip(op._schema.arguments, args)}
+    if dist.ProcessGroup.unbox(named["process_group"]).name() != "gloo":
+        check_tensors(chip, tensors)
+        if "reduce_op" in named:
+            check_reduction(chip, name, named["reduce_op"].op(), tensors[0].dtype)
+        if name == "barrier":
+            torch.accelerator.current_stream().synchronize()
+
+    # The keys still name the device, so torch picks the device's backend for these CPU tensors.
+    aliases = tree_map_only(torch.Tensor, lambda t: shim.host_alias(t, True, name), args)
+    result = op.redispatch(keys, *aliases)
+    if name in POINT_TO_POINT:
+        return result
+    has_outputs = isinstance(result, tuple)
+    Work.unbox(result[1] if has_outputs else result).wait()
+    finished: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
+    finished.set_result(tree_leaves(args[0]))
+    work = _create_work_from_future(finished).boxed()
+    return (args[0], work) if has_outputs else work
+
+
+def check_tensors(chip: Chip, tensors: list[torch.Tensor]) -> None:
+    """Refuse what gloo would take and a device's library does not."""
+    for tensor in tensors:
+        if tensor.device.type != chip.type or tensor.is_sparse:
+            raise RuntimeError(f"Tensors must be {chip.type.upper()} and dense")
+        if not torch._prims_common.is_non_overlapping_and_dense_or_false(tensor):
+            raise RuntimeError("Tensors must be contiguous")
+
+
+def check_reduction(chip: Chip, name: str, operation: int, dtype: torch.dtype) -> None:
+    """Refuse the operations and types that the library cannot reduce."""
+    library = chip.collectives.upper()
+    for bitwise in BITWISE:
+        if operation == int(getattr(dist.ReduceOp, bitwise)):
+            raise RuntimeError(f"Cannot use ReduceOp.{bitwise} with {library}")
+    widened = name == "allreduce_" and dtype in (torch.bool, torch.uint8)
+    if chip.is_ascend and dtype not in HCCL_REDUCES and not widened:
+        kind = torch.empty(0, dtype=dtype).type().removeprefix("torch.").removesuffix("Tensor")
+        raise RuntimeError(f"{library} {name.strip('_')}: Unsupported data type at::k{kind}")

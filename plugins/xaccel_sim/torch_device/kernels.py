@@ -1,0 +1,73 @@
+"""Which of the shim's kernels each operator gets, and the rules that it follows there."""
+
+from __future__ import annotations
+
+import torch
+
+from xaccel_sim.torch_device import composed
+from xaccel_sim.torch_device.chip import Chip
+from xaccel_sim.torch_device.runtime import shim
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# The shim has these from the start.
+NATIVE = _names("empty.memory_format empty_strided")
+
+# Their CPU kernels work on any device as they are.
+PORTABLE = _names("""
+    _reshape_alias as_strided is_set_to native_dropout resize_ set_.source_Storage
+    set_.source_Storage_storage_offset set_.source_Tensor unfold view view_as_complex view_as_real
+""")
+PORTABLE_SPARSE = _names("""
+    _coalesced_ _dimI _dimV _indices _nnz _sparse_coo_tensor_with_dims
+    _sparse_coo_tensor_with_dims_and_tensors _values clone copy_ copy_sparse_to_sparse_ dense_dim
+    empty.memory_format empty_like indices is_coalesced is_pinned resize_as_sparse_ sparse_dim
+    sparse_resize_ sparse_resize_and_clear_ values
+""")
+
+# These have no CPU kernel of their own, but choose an algorithm by the device.
+CONVOLUTIONS = _names("convolution convolution_backward")
+
+# The host waits for their result, or for its size.
+SYNCING = _names("""
+    _coalesce _local_scalar_dense _to_sparse _unique _unique2 bincount equal masked_select nonzero
+    repeat_interleave unique_consecutive unique_dim unique_dim_consecutive
+""")
+
+# Ascend's matrix unit has no float64.
+NO_DOUBLE_ON_ASCEND = CONVOLUTIONS | _names("addbmm addmm addmv baddbmm bmm dot mm")
+
+# Ascend's fused AdamW takes these and never looks at them.
+IGNORED_ON_ASCEND = {"_fused_adamw_": ["grad_scale", "found_inf"]}
+
+
+def register(chip: Chip) -> None:
+    """Give the device a kernel for every operator that the CPU has one for.
+
+    One fallback for all would not do: torch prefers its composite kernels to a fallback.
+    """
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    taken = NATIVE | composed.register(chip)
+    for qualified in torch._C._dispatch_get_all_op_names():
+        namespace, _, op = qualified.partition("::")
+        if namespace != "aten":
+            continue
+        if has_kernel(qualified, "SparseCPU"):
+            _add(chip, op, sparse=True)
+        if op in taken or has_kernel(qualified, chip.dispatch_key):
+            continue
+        if op in CONVOLUTIONS or has_kernel(qualified, "CPU"):
+            _add(chip, op, sparse=False)
+
+
+def _add(chip: Chip, op: str, *, sparse: bool) -> None:
+    if op in (PORTABLE_SPARSE if sparse else PORTABLE):
+        shim.add_portable_kernel(op, sparse)
+        return
+    family = op.partition(".")[0]
+    refuses_double = chip.is_ascend and family in NO_DOUBLE_ON_ASCEND
+    ignored = IGNORED_ON_ASCEND.get(family, []) if chip.is_ascend else []
+    shim.add_host_kernel(op, sparse, family in SYNCING, refuses_double, ignored)

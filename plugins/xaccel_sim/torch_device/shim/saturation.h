@@ -1,0 +1,41 @@
+// The overflow mode of the first Ascend generation: a float16 result that overflows stays finite
+// and raises a sticky flag. An infinity that was put in on purpose, such as an attention mask,
+// is not an overflow.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+
+#include <cmath>
+
+#include "device.h"
+
+namespace sim {
+
+inline bool saturating = false;
+inline std::array<std::atomic<bool>, kMaxDevices> overflow_flags{};
+
+// These take CPU tensors.
+inline bool is_finite(const at::Tensor& tensor) {
+  if (!tensor.defined() || !tensor.is_floating_point()) return true;
+  if (tensor.is_sparse()) return is_finite(tensor._values());
+  return std::isfinite(tensor.sum(at::kDouble).item<double>());
+}
+
+inline bool is_finite(const c10::IValue& value) {
+  if (value.isDouble()) return std::isfinite(value.toDouble());
+  if (value.isTensor()) return is_finite(value.toTensor());
+  if (!value.isList()) return true;
+  return std::ranges::all_of(value.toListRef(), [](const auto& item) { return is_finite(item); });
+}
+
+inline bool can_saturate(const at::Tensor& result) {
+  return saturating && result.defined() && result.scalar_type() == at::kHalf;
+}
+
+inline void saturate(const at::Tensor& result, c10::Device device) {
+  (result.is_sparse() ? result._values() : result).nan_to_num_(65504.0);
+  overflow_flags[device.index()] = true;
+}
+
+}  // namespace sim

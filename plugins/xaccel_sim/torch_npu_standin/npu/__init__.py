@@ -1,0 +1,50 @@
+"""Stands in for `torch_npu.npu`, which is also `torch.npu`."""
+
+from __future__ import annotations
+
+import warnings
+
+import torch
+
+from xaccel_sim.torch_device import device_module as _device_module
+from xaccel_sim.torch_device import random_state as _random_state
+from xaccel_sim.torch_device import runtime as _runtime
+from xaccel_sim.torch_device.runtime import Device as _Device
+
+from . import utils as utils
+from .npu_config import _npuConfig
+from .npu_config import is_jit_compile_false as is_jit_compile_false
+from .npu_config import set_compile_mode as set_compile_mode
+from .utils import clear_npu_overflow_flag as clear_npu_overflow_flag
+from .utils import get_npu_overflow_flag as get_npu_overflow_flag
+
+globals().update(_device_module.members())
+
+config = _npuConfig()
+
+# The rest differ from torch.cuda's in their parameters or their result.
+
+
+def get_device_name(device_name: _Device = None) -> str:
+    """The model of a device."""
+    return _runtime.get_device_name(device_name)
+
+
+def get_device_properties(device_name: _Device = None) -> _runtime.Properties:
+    """The model of a device and the size of its memory."""
+    return _runtime.get_device_properties(device_name)
+
+
+def get_device_capability(device: _Device = None) -> None:
+    """An NPU has no such number."""
+    warnings.warn("torch.npu.get_device_capability isn't implemented!", stacklevel=2)
+
+
+def get_rng_state(device: _Device = "npu") -> torch.Tensor:
+    """The random state of a device, as bytes on the CPU."""
+    return _random_state.get_rng_state(device)
+
+
+def set_rng_state(new_state: torch.Tensor, device: _Device = "npu") -> None:
+    """Restore what `get_rng_state` gave."""
+    _random_state.set_rng_state(new_state, device)

@@ -1,0 +1,29 @@
+"""Stands in for `torch_npu.npu.npu_config`. The settings are kept, and change no result."""
+
+from __future__ import annotations
+
+from xaccel_sim.torch_device import runtime as _runtime
+
+# The first generation compiles each operator and uses private layouts unless told not to.
+_options = dict.fromkeys(["jit_compile", "allow_internal_format"], _runtime.chip.saturating)
+
+
+def set_compile_mode(jit_compile: bool = False) -> None:
+    """Turn the compilation of single operators on or off."""
+    if _runtime.is_initialized():
+        _runtime.synchronize()
+    _options["jit_compile"] = bool(jit_compile)
+
+
+def is_jit_compile_false() -> bool:
+    """Whether precompiled operators are used."""
+    _runtime.init()
+    return not _options["jit_compile"]
+
+
+class _npuConfig:
+    """Write-only, and silent about a misspelt name, like the real one."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "allow_internal_format":
+            _options[name] = bool(value)
