@@ -14,6 +14,7 @@ import numpy as np
 from xaccel import arguments
 from xaccel.data import schema
 from xaccel.data.spec import FeatureSpec, as_spec, names_of, sources_of
+from xaccel.data.staging import explain
 from xaccel.errors import ConfigError, DataError
 
 if TYPE_CHECKING:
@@ -117,9 +118,10 @@ def _map(source: schema.Source) -> Array:
         with source.path.open("rb") as file:
             memory = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
     except OSError as error:
+        remedy = "Check its path in source_spec, and that the data has been written."
         raise DataError(
-            f"Cannot read {source.path}, the file of {source.features[0]!r}: {error.strerror}. "
-            "Check its path in source_spec, and that the data has been written."
+            f"Cannot read {source.path}, the file of {source.features[0]!r}: "
+            + explain(error, remedy)
         ) from None
     return np.frombuffer(memory, source.dtype).reshape(-1, width)
 

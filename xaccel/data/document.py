@@ -88,8 +88,8 @@ def _check_shape(text: str) -> None:
 
     try:
         for event in yaml.parse(text, _Loader):
-            if getattr(event, "tag", None) not in _PLAIN_TAGS:
-                raise _refusal(event, where(), f"the tag {event.tag} is not plain data. Remove it")
+            if (tag := getattr(event, "tag", None)) not in _PLAIN_TAGS:
+                raise _refusal(event, where(), f"the tag {tag} is not plain data. Remove it")
             if isinstance(event, yaml.CollectionStartEvent):
                 is_mapping = isinstance(event, yaml.MappingStartEvent)
                 parents.append(_Extent(depth=1, anchor=event.anchor, is_mapping=is_mapping))

@@ -101,7 +101,7 @@ def _keyword(value: object, where: str) -> str:
 
 
 def _names(value: object, where: str) -> tuple[str, ...]:
-    items = [] if value is None else value if isinstance(value, list) else [value]
+    items: list[Any] = [] if value is None else value if isinstance(value, list) else [value]
     if not all(isinstance(item, str) and item for item in items):
         raise DataError(f"{where} must be a list of names, not {value!r:.80}.")
     return tuple(items)

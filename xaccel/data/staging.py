@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -45,10 +46,15 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise DataError(
-            f"Cannot write {error.filename or path}: {error.strerror or error}. "
-            "Choose a folder that is writable and has room."
-        ) from error
+        reason = explain(error, "Choose a folder that is writable and has room.")
+        raise DataError(f"Cannot write {error.filename or path}: {reason}") from error
+
+
+def explain(error: OSError, usual_remedy: str) -> str:
+    """The cause of a failure of the file system, and its remedy."""
+    if error.errno == errno.EMFILE:
+        return f"{error.strerror}. Each file of a dataset stays open: raise `ulimit -n`."
+    return f"{error.strerror or error}. {usual_remedy}"
 
 
 def _discard(file: BinaryIO, path: Path) -> None:

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xaccel import arguments
 from xaccel.data.dataset import SplitBinaryDataset
 from xaccel.data.spec import FeatureSpec, as_spec
 
+if TYPE_CHECKING:
+    from xaccel.backend import Backend
+    from xaccel.loading import Loader
+
 
 def loaders(
-    backend: Any,
+    backend: Backend,
     spec: FeatureSpec | str | os.PathLike[str],
     *,
     batch_size: int | None = None,
@@ -27,7 +31,7 @@ def loaders(
     prefetch: int = 2,
     train: str = "train",
     test: str = "test",
-) -> tuple[Any, Any]:
+) -> tuple[Loader, Loader]:
     """Return the loaders of the mappings `train` and `test`.
 
     `shuffle`, `seed` and `drop_last` apply to training; the test rows come whole and in order.

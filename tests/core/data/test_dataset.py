@@ -1,3 +1,5 @@
+import errno
+import mmap
 import os
 import pickle
 import struct
@@ -137,3 +139,12 @@ def test_a_feature_that_no_file_holds_is_named(spec_file):
     path = spec_file(("  - {type: split_binary, features: [item], files: [train/item.bin]}\n", ""))
     with pytest.raises(DataError, match="train holds the feature 'item'"):
         SplitBinaryDataset(path, "train")
+
+
+def test_running_out_of_file_descriptors_names_the_limit(spec_file, monkeypatch):
+    def refuse(*arguments, **options):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(mmap, "mmap", refuse)
+    with pytest.raises(DataError, match="raise `ulimit -n`"):
+        SplitBinaryDataset(spec_file(), "train")
