@@ -1,5 +1,7 @@
 """The names that a backend needs besides `xaccel`'s own. See docs/writing-a-backend.md."""
 
+from xaccel import tree
+from xaccel.arguments import choice, flag, positive
 from xaccel.cluster import Cluster
 from xaccel.keras_layout import is_keras, keras_generators, keras_weights
 from xaccel.optimizers import Group, OptimizerState
@@ -30,9 +32,13 @@ __all__ = [
     "Recipe",
     "Request",
     "Weights",
+    "choice",
+    "flag",
     "is_keras",
     "keras_generators",
     "keras_weights",
     "map_leaves",
+    "positive",
+    "tree",
     "wrong_framework",
 ]
