@@ -1,0 +1,62 @@
+"""A stand-in for Ascend's TensorFlow adapter, `npu_device`, and for the part of `acl` that we call."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from xaccel import BackendUnavailableError
+
+__all__ = ["install"]
+
+DEVICES = 8
+
+
+def install(saturating: bool) -> None:
+    """Make `import npu_device` give a simulated NPU, of the first generation if `saturating`."""
+    try:
+        version = importlib.import_module("tensorflow").__version__
+    except ImportError:
+        version = None
+    if version is None or not version.startswith("2.6."):
+        raise BackendUnavailableError(
+            "Ascend's adapter runs only on TensorFlow 2.6, and so does the simulated one. This is "
+            f"{f'TensorFlow {version}' if version else 'an environment without TensorFlow'}. "
+            "Install tensorflow==2.6.5 on Python 3.9."
+        )
+    from xaccel_sim.tf_npu.adapter import Adapter
+    from xaccel_sim.tf_npu.distribute import Distribute
+
+    adapter = Adapter(saturating, DEVICES)
+    names = _methods(
+        adapter,
+        "open global_options is_inf_nan_enabled set_device_sat_mode npu_compat_function "
+        "set_npu_loop_size",
+    )
+    names["gen_npu_ops"] = SimpleNamespace(
+        **_methods(adapter.compiler, "npu_get_float_status_v2 npu_clear_float_status_v2")
+    )
+    collectives = _methods(Distribute(adapter), "all_reduce broadcast shard_and_rebatch_dataset")
+    _module(
+        "npu_device",
+        npu_device=_module("npu_device.npu_device", **names, **_methods(adapter, "global_npu_ctx")),
+        distribute=_module("npu_device.distribute", **collectives),
+        **names,
+    )
+    _module(
+        "acl",
+        get_soc_name=lambda: "Ascend910A" if saturating else "Ascend910B3",
+        rt=SimpleNamespace(get_device_count=lambda: (DEVICES, 0)),
+    )
+
+
+def _methods(owner: object, names: str) -> dict[str, Any]:
+    return {name: getattr(owner, name) for name in names.split()}
+
+
+def _module(name: str, **contents: Any) -> ModuleType:
+    module = sys.modules[name] = ModuleType(name)
+    vars(module).update(contents)
+    return module

@@ -1,0 +1,102 @@
+"""What Ascend's graph compiler does to a `tf.function`: its precision, its dtypes, its overflow.
+
+Eager ops and `tf.data` functions run on the host, so they are left alone.
+"""
+
+from __future__ import annotations
+
+import re
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import tape
+from tensorflow.python.framework import op_callbacks
+
+_CUBE = re.compile(r"(Batch)?MatMul(V\d)?|Einsum|(Conv[23]D|DepthwiseConv2dNative).*")
+_HOST_GRAPHS = re.compile(r"Dataset_.*|.*_scratch_graph|keras_graph")
+_HOLDERS = ("Const", "Placeholder", "Identity", "ReadVariableOp")
+_LACKED = (tf.float64, tf.complex64, tf.complex128)
+_FULL_MODES = ("origin", "must_keep_origin_dtype", "force_fp32")
+
+
+class Compiler:
+    """Rewrites each op as it is traced.
+
+    Attributes:
+        saturates: whether a float16 overflow gives the largest number and sets the status.
+    """
+
+    def __init__(self, first_generation: bool) -> None:
+        self.saturates = self.first_generation = first_generation
+        self._cube_dtype: Any = None
+        self._status: Any = None
+        self._flagging: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def configure(self, options: Mapping[str, Any]) -> None:
+        """Take the options, once and for all."""
+        modes = [options[key] for key in ("precision_mode", "precision_mode_v2") if key in options]
+        if len(modes) > 1:
+            raise RuntimeError("precision_mode and precision_mode_v2 cannot both be set")
+        default = "allow_fp32_to_fp16" if self.first_generation else "origin"
+        mode = modes[0] if modes else default
+        bf16 = mode.endswith(("bf16", "bfloat16"))
+        if bf16 and self.first_generation:
+            raise RuntimeError(f"this chip has no bfloat16, which {mode} needs")
+        self._cube_dtype = None if mode in _FULL_MODES else tf.bfloat16 if bf16 else tf.float16
+        self._status = tf.Variable(tf.zeros(8, tf.int32), trainable=False)
+
+    def start(self) -> None:
+        """Compile every function that is traced from now on."""
+        op_callbacks.add_op_callback(self._compile)
+
+    def npu_get_float_status_v2(self) -> Any:
+        graph = tf.compat.v1.get_default_graph()
+        if graph in self._flagging and not graph._current_control_dependencies():
+            raise RuntimeError(
+                "NpuGetFloatStatusV2 has no inputs, so on the device it could run before the ops "
+                "that overflow. Put it under tf.control_dependencies."
+            )
+        return self._status.read_value()
+
+    def npu_clear_float_status_v2(self) -> Any:
+        return self._status.assign(tf.zeros(8, tf.int32), read_value=False)
+
+    def _compile(self, op_type: str, inputs: Any, attrs: Any, outputs: Any, **where: Any) -> Any:
+        if not _on_device(where.get("graph")):
+            return None
+        lacked = (*_LACKED, tf.bfloat16) if self.first_generation else _LACKED
+        for tensor in outputs:
+            if getattr(tensor, "dtype", None) in lacked:
+                raise TypeError(f"This NPU has no {tensor.dtype.name}, which {op_type} gives.")
+        if len(outputs) != 1 or op_type in _HOLDERS:
+            return None
+        output = outputs[0]
+        with tape.stop_recording():
+            if self._cube_dtype and output.dtype == tf.float32 and _CUBE.fullmatch(op_type):
+                op = output.op
+                narrow = [self._rounded(x) if x.dtype == tf.float32 else x for x in op.inputs]
+                twin = op.graph.create_op(
+                    op.type, narrow, [tf.float32], attrs=dict(op.node_def.attr)
+                )
+                return [self._rounded(twin.outputs[0])]
+            return [self._saturated(output)]
+
+    def _rounded(self, tensor: Any) -> Any:
+        return tf.cast(self._saturated(tf.cast(tensor, self._cube_dtype)), tf.float32)
+
+    def _saturated(self, tensor: Any) -> Any:
+        if not self.saturates or tensor.dtype != tf.float16:
+            return tensor
+        finite, largest = tf.math.is_finite(tensor), tf.constant(tf.float16.max, tf.float16)
+        overflowed = tf.cast(~tf.reduce_all(finite), tf.int32)
+        self._status.assign_add(tf.one_hot(0, 8, overflowed, 0), read_value=False)
+        self._flagging.add(tensor.graph)
+        return tf.where(finite, tensor, tf.where(tensor < 0, -largest, largest))
+
+
+def _on_device(graph: Any) -> bool:
+    if graph is None or not graph.building_function or _HOST_GRAPHS.fullmatch(graph.name):
+        return False
+    return not graph.outer_graph.building_function or _on_device(graph.outer_graph)

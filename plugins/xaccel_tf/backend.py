@@ -1,0 +1,185 @@
+"""What tf-cpu and tf-npu share."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from xaccel import Backend, Capabilities, EpochRunner, ShardedSampler
+from xaccel.plugin import Engine, HostTensor, RandomSource, Recipe, Request, Weights, tree
+from xaccel_tf import host_group, internals, keras_optimizer, worker_pool
+from xaccel_tf.engine import TensorFlowEngine
+from xaccel_tf.factory import TensorFlowOptimizers
+from xaccel_tf.randomness import EagerRandom, TracedRandom
+from xaccel_tf.scaler import TensorFlowScaler
+from xaccel_tf.tracing import Traced
+from xaccel_tf.weights import ModelWeights, as_variable, is_model, trainable
+
+_NARROWER = {"float64": "float32", "complex128": "complex64"}
+
+# Backends that differ only in precision draw from one stream.
+_traced_random = functools.cache(TracedRandom)
+
+
+class TensorFlowSampler(ShardedSampler):
+    def as_dataset(self) -> Any:
+        """This rank's indices as a `tf.data.Dataset` of int64. Each pass over it is an epoch."""
+        signature = tf.TensorSpec([None], tf.int64)
+        return tf.data.Dataset.from_generator(self.batches, output_signature=signature).unbatch()
+
+
+class TensorFlowRunner(EpochRunner):
+    def make_engine(self, recipe: Recipe) -> Engine:
+        assert isinstance(self.backend, TensorFlowBackend)
+        return TensorFlowEngine(self.backend, recipe)
+
+
+class TensorFlowBackend(Backend):
+    """A device supplies its collectives, its precision and, if it has one, its overflow flag."""
+
+    sampler_class = TensorFlowSampler
+    scaler_class = TensorFlowScaler
+    runner_class = TensorFlowRunner
+
+    def __init__(self, request: Request, device: str, capabilities: Capabilities) -> None:
+        super().__init__(request, device, capabilities, TensorFlowOptimizers(self.require_alive))
+        self._cluster = request.cluster
+        self.random = _traced_random()
+
+    def prepare(self, model: Any) -> Any:
+        """For your own loop: give every rank rank 0's weights, and random draws of its own."""
+        self.optimizers.collect(model)
+        self.broadcaster(list(ModelWeights(model).tensors().values()))()
+        self.part_ranks(model)
+        return model
+
+    def autocast(self, precision: str | None = None) -> contextlib.AbstractContextManager[None]:
+        """For your own loop: a scope for the loss and its gradients, inside a `tf.function`."""
+        return contextlib.nullcontext()
+
+    def runner(self, model: Any, optimizer: Any = None, *args: Any, **kwargs: Any) -> EpochRunner:
+        for each in optimizer if isinstance(optimizer, (list, tuple)) else [optimizer]:
+            if keras_optimizer.is_keras_optimizer(each) and self.weights(model) is not None:
+                own = {id(as_variable(v)): v for v in model.trainable_variables}
+                keras_optimizer.bind(each, [own.get(id(v), v) for v in trainable(model)])
+        return super().runner(model, optimizer, *args, **kwargs)
+
+    runner.__doc__ = Backend.runner.__doc__
+
+    def broadcaster(self, variables: list[Any]) -> Callable[[], None]:
+        """The function that gives every rank rank 0's values of `variables`."""
+        if self.world_size == 1:
+            return lambda: None
+        # Collectives lack most other dtypes, and such variables are few and small.
+        floats = [variable for variable in variables if variable.dtype == tf.float32]
+        others = [variable for variable in variables if variable.dtype != tf.float32]
+        traced = Traced(lambda _: self.broadcast(floats))
+
+        def run() -> None:
+            if floats:
+                traced(())
+            if others:
+                first = self.ranks.share([self.to_host(variable) for variable in others])[0]
+                for variable, saved in zip(others, first):
+                    variable.assign(self.from_host(saved, variable))
+
+        return run
+
+    @abstractmethod
+    def broadcast(self, variables: list[Any]) -> None:
+        """In a graph: assign rank 0's values to float32 variables."""
+
+    @abstractmethod
+    def sum_over_ranks(self, tensors: list[Any]) -> list[Any]:
+        """In a graph: the sum over the ranks of each floating tensor, of a fixed shape."""
+
+    def overflow_flag(self, after: list[Any]) -> Any:
+        """In a graph: a float32 that is not zero if the device overflowed up to these tensors."""
+        return tf.constant(0.0)
+
+    def clear_overflow_flag(self) -> None:
+        """Forget any overflow so far."""
+
+    def require_alive(self, variables: list[Any]) -> None:
+        """Raise if the device cannot use these variables."""
+
+    def is_tensor(self, value: object) -> bool:
+        return bool(tf.is_tensor(value)) or as_variable(value) is not None
+
+    def place(self, leaf: Any) -> Any:
+        if isinstance(leaf, (np.ndarray, np.generic)):
+            if leaf.dtype.kind not in "biufc":
+                return leaf
+            if leaf.itemsize > 4 and leaf.dtype.kind in "fc":
+                leaf = leaf.astype(np.float32 if leaf.dtype.kind == "f" else np.complex64)
+            elif not leaf.dtype.isnative:
+                leaf = leaf.astype(leaf.dtype.newbyteorder("="))
+            return internals.constant(leaf)
+        if tf.is_tensor(leaf) and leaf.dtype.name in _NARROWER:
+            return tf.cast(leaf, _NARROWER[leaf.dtype.name])
+        return leaf
+
+    def fetch(self, tensor: Any) -> Any:
+        array = _view(tensor)
+        return np.array(array, np.float32 if tensor.dtype == tf.bfloat16 else None)
+
+    def to_host(self, tensor: Any) -> HostTensor:
+        array = np.array(_view(tensor))
+        name = tf.as_dtype(tensor.dtype).name
+        return HostTensor(name, array.view(np.uint16) if name == "bfloat16" else array)
+
+    def from_host(self, saved: HostTensor, like: Any) -> Any:
+        return tf.constant(saved.array.view(tf.as_dtype(saved.dtype).as_numpy_dtype))
+
+    def weights(self, model: object) -> Weights | None:
+        if not is_model(model):
+            return None
+        weights = ModelWeights(model)
+        self.require_alive(list(weights.tensors().values()))
+        return weights
+
+    def exchange(self, payload: bytes) -> list[bytes]:
+        return host_group.join(self._cluster).exchange(payload)
+
+    def host_generators(self) -> dict[str, RandomSource]:
+        return {"tensorflow": EagerRandom()}
+
+    def device_generators(self) -> dict[str, RandomSource]:
+        return {"tensorflow graphs": self.random}
+
+    # These two give NumPy, since a worker cannot run TensorFlow's ops.
+    @staticmethod
+    def take(tensor: Any, rows: Any) -> Any:
+        if isinstance(tensor, tf.RaggedTensor):
+            return tf.gather(tensor, rows)
+        return (_view(tensor) if tf.is_tensor(tensor) else np.asarray(tensor))[rows]
+
+    @staticmethod
+    def stack(tensors: list[Any]) -> Any:
+        return np.stack([_view(tensor) for tensor in tensors])
+
+    def map_in_workers(
+        self, function: Callable[[Any], Any], jobs: Iterator[Any], workers: int, prefetch: int
+    ) -> Iterator[Any]:
+        return worker_pool.map_in_workers(function, jobs, workers, prefetch)
+
+    def iterate_in_worker(self, start: Callable[[], Iterator[Any]], prefetch: int) -> Iterator[Any]:
+        return worker_pool.iterate_in_worker(start, prefetch)
+
+    def deliver(self, batches: Iterator[Any], prefetch: int) -> Iterator[Any]:
+        # A graph's inputs are host tensors, which an NPU copies when the graph runs.
+        return map(functools.partial(tree.map_leaves, self.place), batches)
+
+
+def _view(tensor: Any) -> Any:
+    if isinstance(tensor, tf.RaggedTensor):
+        return tensor.numpy()
+    if isinstance(tensor, tf.SparseTensor):
+        tensor = tf.sparse.to_dense(tensor)
+    return internals.view(tensor)

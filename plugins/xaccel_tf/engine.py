@@ -1,0 +1,190 @@
+"""The runner's tensor work on TensorFlow. All of it is in graphs: an NPU runs eager ops on the host."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+
+from xaccel import ConfigError, Sum
+from xaccel.plugin import Average, Engine, Figure, Figures, Objective, Recipe, tree
+from xaccel_tf import gradients as grads
+from xaccel_tf.arithmetic import TensorFlowArithmetic
+from xaccel_tf.internals import autographed, rewriting
+from xaccel_tf.scaler import TensorFlowScaler
+from xaccel_tf.tracing import Traced
+from xaccel_tf.weights import ModelWeights, trainable
+from xaccel_tf.window import Window
+
+if TYPE_CHECKING:
+    from xaccel_tf.backend import TensorFlowBackend
+
+
+class TensorFlowEngine(Engine):
+    """A window of one batch in one process is one graph. Any other is `add`s and an `apply`."""
+
+    def __init__(self, backend: TensorFlowBackend, recipe: Recipe) -> None:
+        if not isinstance(recipe.scaler, (TensorFlowScaler, type(None))):
+            raise ConfigError("scaler belongs to another framework. Use backend.loss_scaler().")
+        self._backend = backend
+        self._recipe = recipe
+        self._scaler = recipe.scaler
+        self._objective = Objective(_with_autograph(recipe), TensorFlowArithmetic())
+        self._variables = list(ModelWeights(recipe.model).tensors().values())
+        self._jit_compile = recipe.compile and not backend.capabilities.accelerator
+        self._evaluate = self._traced(lambda batch: self._trace_figures(batch, training=False))
+        self._predictors: dict[Any, Traced] = {}
+        self._broadcasts: dict[frozenset[int], Callable[[], None]] = {}
+        self._frozen: frozenset[int] = frozenset()
+        self._opening = True
+        self._applied: bool | None = None
+        self._retrace()
+
+    @contextlib.contextmanager
+    def training(self) -> Iterator[None]:
+        self._refresh()
+        if not self._broadcasts:
+            self._share_weights()
+        yield
+
+    def add(self, batch: Any, rows: int, last: bool) -> Figures | None:
+        opening, self._opening = self._opening, last
+        if opening and self._window.revision() != self._revision:
+            self._retrace()
+        if opening and self._scaler is not None:
+            self._backend.clear_overflow_flag()
+        if batch is None:
+            return None
+        figures: Figures
+        if opening and last and self._fuses:
+            figures, self._applied = self._update(batch)
+        else:
+            figures, added = self._add(batch)
+            self._window.record(added)
+        return figures
+
+    def apply(self) -> bool:
+        applied, self._applied = self._applied, None
+        return self._window.apply() if applied is None else bool(applied)
+
+    def discard(self) -> None:
+        self._opening, self._applied = True, None
+        self._window.discard()
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        self._refresh()
+        self._share_weights()
+        yield
+
+    def evaluate(self, batch: Any, rows: int) -> Figures:
+        figures: Figures = self._evaluate(batch)
+        return figures
+
+    def predictor(self, step: Callable[..., Any] | None) -> Callable[[Any], Any]:
+        if step not in self._predictors:
+            predict = self._objective.predictor(step and autographed(step))
+            self._predictors = {step: self._traced(lambda b: tree.map_leaves(_no_bf16, predict(b)))}
+        return self._predictors[step]
+
+    def _refresh(self) -> None:
+        """Trace again if layers have been frozen or thawed."""
+        frozen = frozenset(map(id, self._variables)) - set(map(id, trainable(self._recipe.model)))
+        if frozen != self._frozen:
+            self._frozen = frozen
+            self._retrace()
+
+    def _retrace(self) -> None:
+        scale = self._scaler and self._scaler.variable
+        window = Window(self._backend, self._recipe.optimizers, scale, self._recipe.clip_norm)
+        self._window, self._revision = window, window.revision()
+        # XLA cannot compile the search for a lazy update's distinct rows.
+        self._fuses = self._backend.world_size == 1 and not (self._jit_compile and window.is_lazy)
+        self._update = Traced(self._trace_update, jit_compile=self._jit_compile)
+        self._add = Traced(self._trace_add, jit_compile=self._jit_compile)
+
+    def _share_weights(self) -> None:
+        """Give every rank rank 0's weights: all at first, and later those that no update moves."""
+        shared = self._frozen if self._broadcasts else frozenset(map(id, self._variables))
+        if shared not in self._broadcasts:
+            variables = [variable for variable in self._variables if id(variable) in shared]
+            self._broadcasts[shared] = self._backend.broadcaster(variables)
+        self._broadcasts[shared]()
+
+    def _trace_update(self, batch: Any) -> tuple[Figures, Any]:
+        figures, gradients = self._trace_gradients(batch)
+        return figures, self._window.trace_update(gradients)
+
+    def _trace_add(self, batch: Any) -> tuple[Figures, Any]:
+        figures, gradients = self._trace_gradients(batch)
+        return figures, self._window.trace_add(gradients, figures["loss"][-1])
+
+    def _trace_gradients(self, batch: Any) -> tuple[Figures, list[Any]]:
+        """The batch's figures, and the gradient of its mean loss, scaled."""
+        sources = [v for v in self._window.variables if id(v) not in self._frozen]
+        with self._scope():
+            with tf.GradientTape(watch_accessed_variables=False) as tape:
+                tape.watch(sources)
+                figures = self._trace_figures(batch, training=True)
+                loss, count = (tf.cast(part, tf.float32) for part in figures["loss"])
+                # The mean goes backward, not the total, which many tokens would overflow in fp16.
+                if not isinstance(figures["loss"], Average):
+                    loss *= tf.math.divide_no_nan(1.0, tf.stop_gradient(count))
+                loss = loss if self._scaler is None else self._scaler.scale(loss)
+            found = tape.gradient(loss, sources)
+        if not isinstance(self._recipe.loss, str) and not tf.get_static_value(count):
+            # The user's own total may be NaN where nothing was counted.
+            found = [grads.kept_if(count > 0, gradient) for gradient in found]
+        by_variable = dict(zip(map(id, sources), found))
+        return figures, [by_variable.get(id(variable)) for variable in self._window.variables]
+
+    def _trace_figures(self, batch: Any, *, training: bool) -> Figures:
+        figures = self._objective(batch, _rows(batch), training)
+        return {name: _widened(figure) for name, figure in figures.items()}
+
+    def _traced(self, function: Callable[[Any], Any]) -> Traced:
+        def scoped(batch: Any) -> Any:
+            with self._scope():
+                return function(batch)
+
+        return Traced(scoped, jit_compile=self._jit_compile)
+
+    @contextlib.contextmanager
+    def _scope(self) -> Iterator[None]:
+        backend = self._backend
+        with backend.autocast(self._recipe.precision), rewriting(backend.random.rewrite):
+            yield
+
+
+def _with_autograph(recipe: Recipe) -> Recipe:
+    def convert(how: Any) -> Any:
+        return autographed(how) if callable(how) else how
+
+    metrics = {name: convert(metric) for name, metric in recipe.metrics.items()}
+    step, loss = convert(recipe.step), convert(recipe.loss)
+    return dataclasses.replace(recipe, step=step, loss=loss, metrics=metrics)
+
+
+def _rows(batch: Any) -> Any:
+    """The samples in a batch: a number, or a tensor in a trace that serves many batch sizes."""
+    first = next((leaf for leaf in tree.leaves(batch) if tree.is_array(leaf)), None)
+    if first is not None and first.shape[0] is None:
+        return tf.shape(first)[0]
+    return tree.count_rows(batch)
+
+
+def _widened(figure: Figure) -> Figure:
+    if not isinstance(figure, Sum):
+        return type(figure)(*map(_no_bf16, figure))
+    array = tf.convert_to_tensor(figure.array)
+    return Sum(tf.cast(array, tf.float32 if array.dtype.is_floating else tf.int64))
+
+
+def _no_bf16(value: Any) -> Any:
+    """NumPy has no bfloat16."""
+    return (
+        tf.cast(value, tf.float32) if tf.is_tensor(value) and value.dtype == tf.bfloat16 else value
+    )

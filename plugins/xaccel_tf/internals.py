@@ -1,0 +1,142 @@
+"""Every use of TensorFlow beyond its public API. Each works alike from 2.6 to the current release."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.eager import context
+from tensorflow.python.framework import op_callbacks, ops
+
+EagerTensor = ops.EagerTensor
+
+Rewrite = Callable[[Any], Any]
+"""Given an operation with one output, returns a tensor to use in its place, or None."""
+
+
+def has_started() -> bool:
+    """Whether TensorFlow has made a tensor or a variable in this process."""
+    return context.context()._context_handle is not None
+
+
+def is_alive(variable: Any) -> bool:
+    """Whether `variable` belongs to the current eager context."""
+    try:
+        return bool(tf.raw_ops.VarIsInitializedOp(resource=variable.handle))
+    except tf.errors.OpError:
+        return False
+
+
+def marked(attribute: str) -> contextlib.AbstractContextManager[None]:
+    """A scope whose traced ops carry a boolean attribute, for a device's compiler to find."""
+    attributes = {attribute: tf.compat.v1.AttrValue(b=True)}
+    scope: contextlib.AbstractContextManager[None]
+    scope = tf.compat.v1.get_default_graph()._attr_scope(attributes)
+    return scope
+
+
+def constant(array: Any) -> Any:
+    """`tf.constant`, without the dispatch that costs more than copying a small batch."""
+    current = context.context()
+    current.ensure_initialized()
+    return EagerTensor(array, current.device_name)
+
+
+def view(tensor: Any) -> Any:
+    """A tensor's or a variable's numbers as NumPy, uncopied. The caller must not write to them."""
+    return (tensor if type(tensor) is EagerTensor else tf.convert_to_tensor(tensor))._numpy()
+
+
+def layout(tensor: Any) -> tuple[int, tuple[int, ...]]:
+    """An eager tensor's dtype and shape, quick to get and to hash."""
+    return tensor._datatype_enum(), tensor._shape_tuple()
+
+
+def flat_caller(concrete: Any) -> Callable[[list[Any]], Any]:
+    """Calls a concrete function on tensors known to fit. Checking them doubles a small step."""
+    captured = concrete.captured_inputs
+    return lambda tensors: concrete._call_flat(tensors, captured)
+
+
+def autographed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A user's function with its Python control flow on tensors converted, as `tf.function` does."""
+    enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+    converted: Callable[..., Any] = tf.__internal__.autograph.tf_convert(function, enabled)
+    return converted
+
+
+def watch_ops(callback: Callable[..., Any]) -> None:
+    """Call `callback(op_type, ...)` after every operation of this thread, from now on."""
+    op_callbacks.add_op_callback(callback)
+
+
+@contextlib.contextmanager
+def rewriting(rewrite: Rewrite) -> Iterator[None]:
+    """Offer `rewrite` each operation that is traced inside. Gradients remain the original's."""
+
+    def callback(op_type: Any, inputs: Any, attrs: Any, outputs: Any, **where: Any) -> Any:
+        if where.get("graph") is None or len(outputs) != 1:
+            return None
+        with _pause_tapes():
+            replacement = rewrite(outputs[0].op)
+        return None if replacement is None else [replacement]
+
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(callback)
+
+
+def _pause_tapes() -> contextlib.AbstractContextManager[None]:
+    from tensorflow.python.eager import tape
+
+    if not hasattr(tape, "stop_recording"):
+        from tensorflow.python.eager import record as tape
+    scope: contextlib.AbstractContextManager[None] = tape.stop_recording()
+    return scope
+
+
+def eager_seeds() -> tuple[int | None, random.Random | None]:
+    """The global seed, and the generator from which each eager random op gets its own."""
+    current = context.context()
+    return current._seed, getattr(current, "_rng", None)
+
+
+def set_eager_seeds(seed: int | None, generator: random.Random | None) -> None:
+    """As `tf.random.set_seed`, but keeping the kernels, and so every optimised function."""
+    current = context.context()
+    current._seed, current._rng = seed, generator
+
+
+def forget_kernels() -> None:
+    """Drop the cached kernels, each of which holds a random op's position in its stream."""
+    seed, generator = eager_seeds()
+    tf.random.set_seed(seed)
+    set_eager_seeds(seed, generator)
+
+
+def enable_collectives(workers: list[str], rank: int) -> None:
+    """Start this process's collective server, as `MultiWorkerMirroredStrategy` does.
+
+    The strategy itself also starts a service that swallows SIGTERM, and that hangs a rank which
+    exits after rank 0.
+    """
+    current = context.context()
+    current.configure_collective_ops(
+        collective_leader="/job:worker/replica:0/task:0",
+        device_filters=(f"/job:worker/task:{rank}",),
+    )
+    server = tf.train.ServerDef(
+        cluster=tf.train.ClusterSpec({"worker": workers}).as_cluster_def(),
+        default_session_config=current.config,
+        job_name="worker",
+        task_index=rank,
+        protocol="grpc",
+    )
+    current.enable_collective_ops(server)
+    current.ensure_initialized()

@@ -1,0 +1,86 @@
+"""TensorFlow's random state, in a form that a checkpoint can hold.
+
+A random op keeps its position inside its kernel, where nothing can read it. So eager ops are
+tracked by the seeds that they are given, and traced ones are replaced by stateless ops.
+"""
+
+from __future__ import annotations
+
+import random
+from typing import Any, ClassVar
+
+import tensorflow as tf
+
+from xaccel.plugin import RandomSource
+from xaccel_tf import internals
+
+_STATELESS = {
+    "RandomUniform": lambda shape, **how: tf.random.stateless_uniform(shape, **how),
+    "RandomUniformInt": lambda shape, low, high, **how: tf.random.stateless_uniform(
+        shape, minval=low, maxval=high, **how
+    ),
+    "RandomStandardNormal": lambda shape, **how: tf.random.stateless_normal(shape, **how),
+    "TruncatedNormal": lambda shape, **how: tf.random.stateless_truncated_normal(shape, **how),
+    "Multinomial": tf.random.stateless_categorical,
+}
+_KERNELS_KEPT = 100_000
+
+
+class _OpSeeds(random.Random):
+    """Deals each eager random op its seed."""
+
+    dealt: ClassVar[set[int]] = set()
+
+    def randint(self, a: int, b: int) -> int:
+        seed = super().randint(a, b)
+        # A seed's cached kernel would go on from its last draw rather than repeat it.
+        if seed in self.dealt or len(self.dealt) > _KERNELS_KEPT:
+            internals.forget_kernels()
+            self.dealt.clear()
+        self.dealt.add(seed)
+        return seed
+
+
+class EagerRandom(RandomSource):
+    """What initialisers and datasets draw from."""
+
+    def seed(self, seed: int) -> None:
+        internals.set_eager_seeds(seed, _OpSeeds(seed))
+
+    def get_state(self) -> Any:
+        seed, generator = internals.eager_seeds()
+        return seed, None if seed is None or generator is None else generator.getstate()
+
+    def set_state(self, state: Any) -> None:
+        generator = _OpSeeds(0)
+        if state[1] is not None:
+            generator.setstate(state[1])
+        internals.set_eager_seeds(state[0], generator)
+
+
+class TracedRandom(RandomSource):
+    """What a runner's step draws from: a key, and a count of the draws so far."""
+
+    def __init__(self) -> None:
+        key = random.SystemRandom().getrandbits(32)
+        self._state = tf.Variable([key, 0], dtype=tf.int64, trainable=False)
+
+    def seed(self, seed: int) -> None:
+        self.set_state((seed, 0))
+        internals.forget_kernels()
+
+    def get_state(self) -> Any:
+        return tuple(self._state.numpy().tolist())
+
+    def set_state(self, state: Any) -> None:
+        self._state.assign(list(state))
+
+    def rewrite(self, op: Any) -> Any:
+        """The stateless twin of a random op, or None for any other."""
+        if op.type not in _STATELESS:
+            return None
+        output = op.outputs[0]
+        seed = self._state.assign_add([0, 1])
+        drawn = _STATELESS[op.type](*op.inputs, seed=seed, dtype=output.dtype)
+        drawn.set_shape(output.shape)
+        return drawn
