@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -183,8 +183,8 @@ class OptimizerFactory(ABC):
         """For backends: the state, in live tensors. The core copies them."""
 
     @abstractmethod
-    def prepare_import(self, optimizer: Any, state: OptimizerState) -> Callable[[], None]:
-        """For backends: check `state`, changing nothing, and return the function that loads it.
+    def prepare_import(self, optimizer: Any, saved: OptimizerState) -> Callable[[], None]:
+        """For backends: check `saved`, changing nothing, and return the function that loads it.
 
         Its tensors are the framework's own, on the host. The core has already matched the kind,
         the groups and the parameters.

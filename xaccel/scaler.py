@@ -40,7 +40,7 @@ class LossScaler(ABC):
         minimum: float,
         max_skips: int,
     ) -> None:
-        self._factory = backend.optimizers
+        self.backend = backend
         self._value = positive("initial", initial)
         self._dynamic = flag("dynamic", dynamic)
         self._growth_interval = whole("growth_interval", growth_interval)
@@ -83,7 +83,7 @@ class LossScaler(ABC):
         applied = self.apply(optimizers, gradients, clip_norm)
         self.record(applied)
         if applied:
-            self._factory.count_update(optimizers)
+            self.backend.optimizers.count_update(optimizers)
         return applied
 
     def record(self, applied: bool) -> None:

@@ -69,7 +69,7 @@ class ModelPart:
 
 
 class OptimizerPart:
-    """Parameters are matched by their keys in the model, since frameworks order them differently."""
+    """Parameters are matched by their keys in the model, as frameworks order them differently."""
 
     def __init__(self, backend: Backend, name: str, optimizer: Any, keys: dict[int, str]) -> None:
         self._backend = backend

@@ -73,7 +73,7 @@ class Loader(ABC):
             raise self.empty_error()
 
     def state_dict(self) -> dict[str, Any]:
-        """The epoch and the position, counting the batches consumed and none that was read ahead."""
+        """The epoch and the position, counting the batches consumed, not those read ahead."""
         return self.state_at(self._cursor)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

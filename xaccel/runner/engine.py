@@ -44,7 +44,7 @@ class Engine(ABC):
 
     @abstractmethod
     def evaluating(self) -> AbstractContextManager[object]:
-        """A scope around `evaluate` and `predictor`, which every rank enters with rank 0's model."""
+        """A scope around `evaluate` and `predictor`, in which every rank has rank 0's model."""
 
     @abstractmethod
     def evaluate(self, batch: Any, rows: int) -> Figures:

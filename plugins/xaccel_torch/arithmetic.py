@@ -1,0 +1,75 @@
+"""The portable losses and metrics on torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from xaccel import DataError, Mean
+from xaccel.plugin import Arithmetic, Average, Figure, is_keras
+
+_IGNORED = -100
+_ELEMENTWISE: dict[str, Any] = {
+    "binary_cross_entropy": functional.binary_cross_entropy_with_logits,
+    "mse": functional.mse_loss,
+    "mae": functional.l1_loss,
+}
+
+
+class TorchArithmetic(Arithmetic):
+    def __init__(self, model: Any) -> None:
+        self._keras = is_keras(model)
+
+    def forward(self, model: Any, inputs: Sequence[Any], training: bool) -> Any:
+        if self._keras:
+            return model(inputs[0] if len(inputs) == 1 else list(inputs), training=training)
+        return model(*inputs)
+
+    def regularise(self, model: Any, loss: Figure) -> Figure:
+        penalties = model.losses
+        if not penalties:
+            return loss
+        penalty = sum(widened(each).sum() for each in penalties)
+        if isinstance(loss, Average):
+            return Average(loss.mean + penalty, loss.count)
+        assert isinstance(loss, Mean)
+        return Mean(loss.total + penalty * loss.count, loss.count)
+
+    def cross_entropy(self, logits: Tensor, targets: Tensor) -> Mean:
+        logits, targets = _flat_classes(logits, targets)
+        total = functional.cross_entropy(widened(logits), targets, reduction="sum")
+        return Mean(total, (targets != _IGNORED).sum())
+
+    def accuracy(self, logits: Tensor, targets: Tensor) -> Mean:
+        logits, targets = _flat_classes(logits, targets)
+        return Mean((logits.argmax(-1) == targets).sum(), (targets != _IGNORED).sum())
+
+    def elementwise(self, name: str, outputs: Tensor, targets: Tensor) -> Mean:
+        outputs = widened(outputs)
+        targets = targets.reshape(outputs.shape).to(outputs.dtype)
+        if name == "accuracy":
+            return self.mean((outputs > 0) == (targets > 0.5))
+        return Mean(_ELEMENTWISE[name](outputs, targets, reduction="sum"), outputs.numel())
+
+    def mean(self, values: Any) -> Mean:
+        values = torch.as_tensor(values)
+        return Mean(widened(values).sum(), values.numel())
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """Half precision as float32, in which a sum over many tokens does not overflow."""
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+def _flat_classes(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    if targets.dtype != torch.int64:
+        if targets.is_floating_point():
+            raise DataError(f"Class targets must be integers, not {targets.dtype}. Convert them.")
+        targets = targets.long()
+    if logits.ndim == 2 and targets.ndim == 1:
+        return logits, targets
+    return logits.reshape(-1, logits.shape[-1]), targets.reshape(-1)

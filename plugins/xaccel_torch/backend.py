@@ -1,0 +1,179 @@
+"""`TorchBackend`: all that the torch devices share."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, ClassVar
+
+import torch
+
+import xaccel
+from xaccel.plugin import HostTensor, RandomSource, Request, wrong_framework
+from xaccel_torch import loading, tensors
+from xaccel_torch.engine import TorchRunner
+from xaccel_torch.generators import DeviceRandom, HostRandom
+from xaccel_torch.groups import Groups
+from xaccel_torch.optimizers.factory import TorchOptimizers
+from xaccel_torch.prefetch import copy_ahead
+from xaccel_torch.scaler import TorchScaler
+from xaccel_torch.weights import TorchWeights, weights_of
+
+
+class TorchBackend(xaccel.Backend):
+    """A torch device. To add one, subclass this and set `device_type` and `collectives`.
+
+    It drives the device through `torch.<device_type>`, which must be shaped like `torch.cuda`.
+
+    Attributes:
+        device_type: as in `torch.device`.
+        collectives: the name of its torch.distributed backend.
+        compiler: the name of its torch.compile backend, if it has one.
+        has_float64: whether it computes in float64.
+        fused_optimizers: those whose fused kernel in torch.optim is known to be right on it.
+        fused_dtypes: the dtypes of weights for which that holds.
+        option_defaults: the `options` that `get_backend` may set.
+        options: their values.
+    """
+
+    device_type: ClassVar[str]
+    collectives: ClassVar[str]
+    compiler: ClassVar[str | None] = None
+    has_float64: ClassVar[bool] = False
+    fused_optimizers: frozenset[str] = frozenset()
+    fused_dtypes: frozenset[torch.dtype] = frozenset({torch.float32})
+    option_defaults: ClassVar[Mapping[str, Any]] = {}
+
+    sampler_class = loading.TorchSampler
+    scaler_class = TorchScaler
+    runner_class = TorchRunner
+    optimizers_class: ClassVar[type[TorchOptimizers]] = TorchOptimizers
+    device: torch.device
+
+    def __init__(self, request: Request) -> None:
+        self.options = request.settle_options(self.option_defaults)
+        self.module: Any = getattr(torch, self.device_type)
+        device = self.open_device(request)
+        super().__init__(request, device, self.detect_capabilities(), self.optimizers_class(self))
+        self.groups = Groups.join(request.cluster, self.collectives)
+        self._window_open = False
+
+    # What a device may override.
+
+    def open_device(self, request: Request) -> torch.device:
+        """Make this process's device the current one, and apply `options`."""
+        cluster, count = request.cluster, self.module.device_count()
+        needed = max(cluster.local_rank + 1, cluster.local_world_size or 1)
+        if needed > count:
+            raise xaccel.ConfigError(
+                f"{request.name} needs {needed} devices on this machine, one for each process, "
+                f"but sees {count}. Start fewer processes, or make more devices visible."
+            )
+        self.module.set_device(cluster.local_rank)
+        return torch.device(self.device_type, cluster.local_rank)
+
+    def detect_capabilities(self) -> xaccel.Capabilities:
+        """What the open device can do."""
+        bf16 = self.module.is_bf16_supported(including_emulation=False)
+        return xaccel.Capabilities(
+            accelerator=True,
+            precisions=("fp32", "bf16", "fp16") if bf16 else ("fp32", "fp16"),
+            compiles=self.compiler is not None,
+        )
+
+    def clear_overflow_flag(self) -> None:
+        """On a device that saturates: clear its flag, as a window of scaled gradients starts."""
+
+    def read_overflow_flag(self) -> bool:
+        """On a device that saturates: whether anything overflowed since the flag was cleared."""
+        return False
+
+    def take_peak_memory(self) -> int | None:
+        """The most bytes allocated since the last call."""
+        peak = int(self.module.max_memory_allocated(self.device))
+        self.module.reset_peak_memory_stats(self.device)
+        return peak
+
+    # For people who keep their own loop.
+
+    def prepare(self, model: Any) -> Any:
+        """Move `model` to the device, and return the module to call in your own loop.
+
+        With several processes that is a DistributedDataParallel, which averages the gradients.
+        """
+        weights = self.weights(model)
+        if weights is None:
+            raise wrong_framework(self.framework, model)
+        weights.move()
+        if self.world_size > 1 and weights.model is model:
+            model = torch.nn.parallel.DistributedDataParallel(
+                model, process_group=self.groups.device, find_unused_parameters=True
+            )
+        self.part_ranks(model)
+        return model
+
+    def autocast(self, precision: str | None = None) -> contextlib.AbstractContextManager[Any]:
+        """The scope for the forward pass and the loss, in the backend's precision by default."""
+        precision = self.precision if precision is None else self.capabilities.resolve(precision)
+        if torch.is_grad_enabled():
+            self.open_window()
+        return tensors.autocast(self.device_type, precision)
+
+    def open_window(self) -> None:
+        """Note that work on an update's gradients has begun, if that is news."""
+        if not self._window_open:
+            self._window_open = True
+            self.clear_overflow_flag()
+
+    def close_window(self) -> None:
+        """Note that the update was applied, skipped or abandoned."""
+        self._window_open = False
+
+    # The core's hooks.
+
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def place(self, leaf: Any) -> Any:
+        leaf = tensors.narrowed(leaf, self.has_float64)
+        if isinstance(leaf, torch.Tensor):
+            return leaf if leaf.device == self.device else leaf.to(self.device)
+        return leaf.to(self.device) if hasattr(leaf, "to") else leaf
+
+    def from_host(self, saved: HostTensor, like: Any) -> torch.Tensor:
+        tensor = tensors.from_host(saved)
+        return tensor if like is None else tensor.to(like.device)
+
+    def weights(self, model: object) -> TorchWeights | None:
+        return weights_of(model, self.device)
+
+    def exchange(self, payload: bytes) -> list[bytes]:
+        return self.groups.exchange(payload)
+
+    def host_generators(self) -> dict[str, RandomSource]:
+        return {"torch": HostRandom()}
+
+    def device_generators(self) -> dict[str, RandomSource]:
+        return {self.device_type: DeviceRandom(self.device)}
+
+    def deliver(self, batches: Iterator[Any], prefetch: int) -> Iterator[Any]:
+        return copy_ahead(self, batches, prefetch)
+
+    def is_stream(self, data: object) -> bool:
+        return isinstance(data, torch.utils.data.IterableDataset)
+
+    def whole_dataset(self, loader: Iterable[Any]) -> Any:
+        return loading.whole_dataset(loader)
+
+    def map_in_workers(
+        self, function: Callable[[Any], Any], jobs: Iterator[Any], workers: int, prefetch: int
+    ) -> Iterator[Any]:
+        return loading.map_in_workers(function, jobs, workers, prefetch)
+
+    def iterate_in_worker(self, start: Callable[[], Iterator[Any]], prefetch: int) -> Iterator[Any]:
+        return loading.iterate_in_worker(start, prefetch)
+
+    fetch = staticmethod(tensors.fetch)
+    to_host = staticmethod(tensors.to_host)
+    take = staticmethod(tensors.take)
+    stack = staticmethod(tensors.stack)

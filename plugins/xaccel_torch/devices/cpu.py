@@ -1,0 +1,37 @@
+"""torch-cpu: no device to choose, copy to or measure."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+import xaccel
+from xaccel.plugin import RandomSource, Request
+from xaccel_torch.backend import TorchBackend
+
+
+class CpuBackend(TorchBackend):
+    device_type = "cpu"
+    collectives = "gloo"
+    compiler = "inductor"
+    has_float64 = True
+    fused_optimizers = frozenset({"sgd", "adam", "adamw", "adagrad"})
+    # Half-precision weights take another path through the fused kernels, which is not checked.
+    fused_dtypes = frozenset({torch.float32, torch.float64})
+
+    def open_device(self, request: Request) -> torch.device:
+        return torch.device("cpu")
+
+    def detect_capabilities(self) -> xaccel.Capabilities:
+        return xaccel.Capabilities(accelerator=False)
+
+    def device_generators(self) -> dict[str, RandomSource]:
+        return {}
+
+    def deliver(self, batches: Iterator[Any], prefetch: int) -> Iterator[Any]:
+        return map(self.to_device, batches)
+
+    def take_peak_memory(self) -> None:
+        return None

@@ -1,0 +1,222 @@
+"""The runner's tensor work on torch."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import xaccel
+from xaccel.plugin import Average, Engine, Figures, Objective, Recipe
+from xaccel_torch.arithmetic import TorchArithmetic, widened
+from xaccel_torch.optimizers.state import move_state
+from xaccel_torch.parallel import Reducer
+from xaccel_torch.tensors import autocast
+from xaccel_torch.update import parameters_of, update
+from xaccel_torch.window import Window
+
+if TYPE_CHECKING:
+    from xaccel_torch.backend import TorchBackend
+
+
+class TorchRunner(xaccel.EpochRunner):
+    def make_engine(self, recipe: Recipe) -> Engine:
+        return TorchEngine(cast("TorchBackend", self.backend), recipe)
+
+
+class OutOfMemoryError(xaccel.XaccelError, torch.OutOfMemoryError):
+    """torch's own error, with the remedy."""
+
+
+class TorchEngine(Engine):
+    def __init__(self, backend: TorchBackend, recipe: Recipe) -> None:
+        weights = backend.weights(recipe.model)
+        assert weights is not None
+        _check_model(backend, recipe.model)
+        weights.move()
+        for optimizer in recipe.optimizers:
+            move_state(optimizer, backend.device)
+        self._backend, self._recipe, self._weights = backend, recipe, weights
+        self._objective = Objective(recipe, TorchArithmetic(weights.model))
+        self._figures = self._in_precision(self._objective)
+        self._window = Window(backend, recipe.accumulate)
+        self._reducer = Reducer(backend, recipe) if backend.world_size > 1 else None
+        self._parameters: list[Tensor] = []
+        self._ranks_agree = False
+
+    @contextlib.contextmanager
+    def training(self) -> Iterator[None]:
+        model = self._recipe.model
+        if not model.training:  # Otherwise leave the modes be: a frozen batch norm stays frozen.
+            model.train()
+        everything = [*model.parameters(), *parameters_of(self._recipe.optimizers)]
+        self._parameters = list({id(parameter): parameter for parameter in everything}.values())
+        self._clear()
+        with self._advising(), torch.enable_grad():
+            self._agree_on_weights()
+            yield
+
+    def add(self, batch: Any, rows: int, last: bool) -> Figures | None:
+        if self._recipe.scaler is not None:
+            self._backend.open_window()
+        if self._reducer is None:
+            figures = None if batch is None else self._figures(batch, rows, True)
+            self._backward(figures, _loss(figures), last)
+            return figures and _kept(figures)
+
+        def forward() -> Tensor | None:
+            nonlocal figures
+            figures = None if batch is None else self._figures(batch, rows, True)
+            return _loss(figures)
+
+        figures = None
+        with self._reducer.batch(last) as reducing:
+            loss, anchor = reducing(forward)
+            self._backward(figures, loss, last, anchor)
+        return figures and _kept(figures)
+
+    def apply(self) -> bool:
+        recipe = self._recipe
+        scale = None if recipe.scaler is None else recipe.scaler.value
+        applied = update(self._backend, recipe.optimizers, scale, recipe.clip_norm)
+        if applied:
+            self._weights.constrain()
+        self._clear()
+        return applied
+
+    def discard(self) -> None:
+        self._clear()
+        if self._reducer is not None:
+            self._reducer.forget()
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        modes = [(module, module.training) for module in self._recipe.model.modules()]
+        self._recipe.model.eval()
+        try:
+            with self._advising(), torch.no_grad():
+                self._agree_on_weights()
+                self._backend.groups.broadcast(self._weights.statistics())
+                yield
+        finally:
+            self._recipe.model.train(modes[0][1])  # A module may do more than set its flag.
+            for module, mode in modes:
+                module.training = mode
+
+    def evaluate(self, batch: Any, rows: int) -> Figures:
+        return _kept(self._figures(batch, rows, False))
+
+    def predictor(self, step: Callable[..., Any] | None) -> Callable[[Any], Any]:
+        return self._in_precision(self._objective.predictor(step))
+
+    def take_peak_memory(self) -> int | None:
+        return self._backend.take_peak_memory()
+
+    def _backward(
+        self, figures: Figures | None, loss: Tensor | None, last: bool, anchor: Tensor | None = None
+    ) -> None:
+        figure: Any = figures["loss"] if figures else Average(0.0, 0)
+        count = figure.count
+        count = count.detach().float() if isinstance(count, Tensor) else float(count)
+        weight = self._window.weigh(count, last, self._parameters)
+        if isinstance(figure, Average):
+            weight = weight * count
+        if self._recipe.scaler is not None:
+            weight = weight * self._recipe.scaler.value
+        roots: list[Tensor] = [] if anchor is None else [anchor]
+        seeds: list[Tensor | None] = [None] * len(roots)
+        if loss is not None:
+            roots.append(loss)
+            on_device = isinstance(weight, Tensor) and weight.device == loss.device
+            seeds.append(weight if on_device else torch.full_like(loss, float(weight)))
+        if roots:
+            torch.autograd.backward(roots, seeds)
+
+    def _in_precision(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        device_type, precision = self._backend.device_type, self._recipe.precision
+        if self._recipe.compile:
+            function = torch.compile(function, backend=str(self._backend.compiler))
+
+        def mixed(*arguments: Any) -> Any:
+            with autocast(device_type, precision):
+                return function(*arguments)
+
+        return function if precision == "fp32" else mixed
+
+    def _agree_on_weights(self) -> None:
+        if not self._ranks_agree:
+            values = self._weights.tensors().values()
+            self._backend.groups.broadcast(v for v in values if isinstance(v, Tensor))
+            self._ranks_agree = True
+
+    def _clear(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+        self._window.reset()
+        self._backend.close_window()
+
+    @contextlib.contextmanager
+    def _advising(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            # Older releases of torch_npu raise a plain RuntimeError.
+            if isinstance(error, OutOfMemoryError) or "out of memory" not in str(error):
+                raise
+            raise OutOfMemoryError(
+                f"{error}\nHalve the batch size and pass accumulate={self._recipe.accumulate * 2} "
+                "to the runner: each update then has the same gradient, in less memory."
+            ) from error
+
+
+def _check_model(backend: TorchBackend, model: torch.nn.Module) -> None:
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        raise xaccel.ConfigError("Give the runner your own model. prepare is for your own loop.")
+    doubles = backend.has_float64 and torch.get_default_dtype() == torch.float64
+    if not doubles and any(p.dtype == torch.float64 for p in model.parameters()):
+        other = ", or torch.set_default_dtype(torch.float64)" if backend.has_float64 else ""
+        raise xaccel.ConfigError(
+            f"The model is float64, but batches arrive as float32. Call model.float(){other}."
+        )
+
+
+def _loss(figures: Figures | None) -> Tensor | None:
+    """The tensor to differentiate, or None for a batch that has nothing to learn from."""
+    if figures is None:
+        return None
+    figure: Any = figures["loss"]
+    if isinstance(figure[0], Tensor) and figure[0].requires_grad:
+        return widened(figure[0])
+    if figure.count:
+        raise xaccel.ConfigError(
+            "The loss has no gradient. Return the tensor itself, without item() or detach(), and "
+            "check that some parameter is not frozen."
+        )
+    return None
+
+
+def _kept(figures: Figures) -> Figures:
+    return {
+        name: xaccel.Sum(_summable(figure.array))
+        if isinstance(figure, xaccel.Sum)
+        else type(figure)(_detached(figure[0]), _detached(figure[1]))
+        for name, figure in figures.items()
+    }
+
+
+def _detached(value: Any) -> Any:
+    """`value` without its graph, and copied unless it is a result that nothing else can change."""
+    if not isinstance(value, Tensor):
+        return value
+    fresh = value.grad_fn is not None and value._base is None
+    return value.detach() if fresh else value.detach().clone()
+
+
+def _summable(array: Any) -> Any:
+    if not isinstance(array, Tensor):
+        return np.array(array, np.float64 if np.asarray(array).dtype.kind == "f" else np.int64)
+    return widened(_detached(array)) if array.is_floating_point() else _detached(array).long()

@@ -1,0 +1,68 @@
+"""The process groups: the device's for gradients, and gloo for whatever the hosts agree on."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import xaccel
+from xaccel.plugin import Cluster
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Both are None in a process that is alone."""
+
+    device: Any = None
+    host: Any = None
+
+    @classmethod
+    def join(cls, cluster: Cluster, collectives: str) -> Groups:
+        if dist.is_available() and dist.is_initialized():
+            theirs = dist.get_rank(), dist.get_world_size()
+            if theirs != (cluster.rank, cluster.world_size):
+                raise xaccel.ConfigError(
+                    f"torch.distributed is running as rank {theirs[0]} of {theirs[1]}, but the "
+                    f"environment says rank {cluster.rank} of {cluster.world_size}. Set RANK, "
+                    "WORLD_SIZE and LOCAL_RANK, or start the script with `xaccel run -n N`."
+                )
+        elif cluster.world_size > 1:
+            os.environ.update(MASTER_ADDR=str(cluster.address), MASTER_PORT=str(cluster.port))
+            dist.init_process_group(collectives, rank=cluster.rank, world_size=cluster.world_size)
+            atexit.register(_leave)
+        if cluster.world_size == 1:
+            return cls()
+        own = dist.group.WORLD if dist.get_backend() == collectives else _group(collectives, "")
+        # Apart from the device's even on the CPU, where the two would otherwise queue together.
+        return cls(own, _group("gloo", "host"))
+
+    def exchange(self, payload: bytes) -> list[bytes]:
+        mine = torch.frombuffer(bytearray(payload), dtype=torch.uint8)
+        everyone = [torch.empty_like(mine) for _ in range(self.host.size())]
+        dist.all_gather(everyone, mine, group=self.host)
+        return [bytes(each.numpy().data) for each in everyone]
+
+    def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Give every rank rank 0's values."""
+        for tensor in tensors if self.device is not None else ():
+            packed = tensor.detach().contiguous()
+            dist.broadcast(packed, 0, group=self.device)
+            if not tensor.is_contiguous():
+                tensor.detach().copy_(packed)
+
+
+@functools.cache
+def _group(collectives: str, purpose: str) -> Any:
+    return dist.new_group(backend=collectives)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,1 @@
+"""torch.optim and the vendors' optimizers."""

@@ -1,0 +1,77 @@
+"""An optimizer's state, moved between devices, implementations and frameworks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from xaccel.plugin import OptimizerState
+from xaccel_torch.update import parameters_of
+
+# These say how this optimizer computes, so they stay as they are when another's state is loaded.
+_LOCAL = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
+CLASSES: dict[str, Any] = {
+    "sgd": torch.optim.SGD,
+    "adamw": torch.optim.AdamW,  # Before Adam, of which it is a subclass.
+    "adam": torch.optim.Adam,
+    "adagrad": torch.optim.Adagrad,
+    "rmsprop": torch.optim.RMSprop,
+}
+
+
+def move_parameter(parameter: Tensor, device: torch.device) -> None:
+    """Move it in place, so that whatever holds it still does."""
+    if parameter.device != device:
+        gradient, parameter.grad = parameter.grad, None
+        parameter.data = parameter.data.to(device)
+        parameter.grad = None if gradient is None else gradient.to(device)
+
+
+def move_state(optimizer: Optimizer, device: torch.device) -> None:
+    """Move an optimizer that the user built before the model was on the device."""
+    for parameter in parameters_of([optimizer]):
+        move_parameter(parameter, device)
+    slots = [value for state in optimizer.state.values() for value in state.values()]
+    if any(isinstance(slot, Tensor) and slot.ndim and slot.device != device for slot in slots):
+        optimizer.load_state_dict(optimizer.state_dict())  # It knows which counters stay behind.
+
+
+def export_state(optimizer: Optimizer) -> OptimizerState:
+    state = optimizer.state_dict()
+    groups = state["param_groups"]
+    slots = [dict(state["state"].get(index, {})) for group in groups for index in group["params"]]
+    kind = next((k for k in CLASSES if isinstance(optimizer, CLASSES[k])), type(optimizer).__name__)
+    for slot in slots:
+        if kind in CLASSES and "step" in slot:
+            slot["step"] = int(slot["step"])
+    settings = [{key: group[key] for key in group if key not in _LOCAL} for group in groups]
+    return OptimizerState(kind, settings, slots)
+
+
+def prepare_import(optimizer: Optimizer, saved: OptimizerState) -> Callable[[], None]:
+    def load() -> None:
+        state = optimizer.state_dict()
+        for group, settings in zip(state["param_groups"], saved.settings):
+            group.update(settings)
+        indices = [index for group in state["param_groups"] for index in group["params"]]
+        portable = saved.kind in CLASSES
+        state["state"] = {
+            index: {key: _slot(key, value, parameter, portable) for key, value in slots.items()}
+            for index, parameter, slots in zip(indices, parameters_of([optimizer]), saved.slots)
+            if slots
+        }
+        optimizer.load_state_dict(state)
+
+    return load
+
+
+def _slot(key: str, value: Any, parameter: Tensor, portable: bool) -> Any:
+    if key == "step" and portable:
+        return torch.tensor(float(value), dtype=torch.float32)
+    if portable and isinstance(value, Tensor) and value.shape == parameter.shape:
+        return torch.empty_like(parameter).copy_(value)  # A fused kernel needs the same strides.
+    return value

@@ -1,0 +1,24 @@
+"""Registers the torch backends. Nothing here imports torch until it is called."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+
+import xaccel
+from xaccel.plugin import Probe, Request
+from xaccel_torch import probes
+
+
+@xaccel.hookimpl
+def xaccel_backends() -> list[xaccel.BackendSpec]:
+    return [_spec("cpu", 20, probes.cpu, "CpuBackend")]
+
+
+def _spec(device: str, priority: int, probe: Callable[[], Probe], cls: str) -> xaccel.BackendSpec:
+    def create(request: Request) -> xaccel.Backend:
+        module = importlib.import_module(f"xaccel_torch.devices.{device}")
+        backend: xaccel.Backend = getattr(module, cls)(request)
+        return backend
+
+    return xaccel.BackendSpec(f"torch-{device}", "torch", device, priority, 1, probe, create)

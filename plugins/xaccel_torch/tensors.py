@@ -1,0 +1,86 @@
+"""Conversions between torch's tensors, NumPy's arrays and a checkpoint's."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import numpy as np
+import torch
+
+from xaccel.plugin import HostTensor
+
+_HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+_BITS = {1: torch.uint8, 2: torch.uint16}
+
+
+def autocast(device_type: str, precision: str) -> contextlib.AbstractContextManager[Any]:
+    if precision == "fp32":
+        return contextlib.nullcontext()
+    return torch.autocast(device_type, _HALVES[precision])
+
+
+def narrowed(leaf: Any, has_float64: bool) -> Any:
+    """A numeric array as a tensor. float64 becomes float32, unless it is torch's default dtype."""
+    if not isinstance(leaf, torch.Tensor):
+        if not (isinstance(leaf, (np.ndarray, np.generic)) and leaf.dtype.kind in "biufc"):
+            return leaf
+        leaf = _from_numpy(leaf)
+    if leaf.dtype in _NARROWER and not (has_float64 and torch.get_default_dtype() == torch.float64):
+        return leaf.to(_NARROWER[leaf.dtype])
+    return leaf
+
+
+def _from_numpy(array: Any) -> torch.Tensor:
+    flags = array.flags
+    usable = flags.writeable and array.dtype.isnative and type(array) is np.ndarray
+    if not (usable and (flags.c_contiguous or flags.f_contiguous)):
+        array = np.array(array, array.dtype.newbyteorder("="), order="C")
+    try:
+        return torch.from_numpy(array)
+    except ValueError:  # A reversed axis of length 1 counts as contiguous, but not for torch.
+        return torch.from_numpy(array.copy())
+
+
+def fetch(tensor: torch.Tensor) -> Any:
+    copy = _host_copy(tensor)
+    return (copy.float() if _numpy_lacks(copy.dtype) else copy).numpy()
+
+
+def to_host(tensor: torch.Tensor) -> HostTensor:
+    copy = _host_copy(tensor)
+    bits = copy.view(_BITS[copy.element_size()]) if _numpy_lacks(copy.dtype) else copy
+    return HostTensor(dtype_name(copy), bits.numpy())
+
+
+def from_host(saved: HostTensor) -> torch.Tensor:
+    tensor, dtype = _from_numpy(saved.array), getattr(torch, saved.dtype)
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)
+
+
+def dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def take(tensor: torch.Tensor, rows: Any) -> torch.Tensor:
+    if tensor.is_cpu:
+        return tensor.detach().index_select(0, torch.from_numpy(rows))
+    # A copy from pageable memory would make the host wait for the device.
+    index = torch.from_numpy(rows).pin_memory().to(tensor.device, non_blocking=True)
+    return tensor.detach().index_select(0, index)
+
+
+def stack(tensors: list[torch.Tensor]) -> torch.Tensor:
+    if len({tensor.device for tensor in tensors}) > 1:  # torch lets host scalars mix with others.
+        tensors = [tensor.cpu() for tensor in tensors]
+    return torch.stack(tensors)
+
+
+def _host_copy(tensor: torch.Tensor) -> torch.Tensor:
+    dense = tensor.detach().to_dense() if tensor.is_sparse else tensor.detach()
+    return dense.to("cpu", copy=True).resolve_conj()
+
+
+def _numpy_lacks(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype not in (torch.float16, torch.float32, torch.float64)

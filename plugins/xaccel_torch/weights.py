@@ -1,0 +1,96 @@
+"""A torch module's weights, or a Keras model's on torch."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from xaccel.plugin import RandomSource, Weights, is_keras, keras_generators, keras_weights
+from xaccel_torch.tensors import dtype_name
+
+
+def weights_of(model: object, device: torch.device) -> TorchWeights | None:
+    if not isinstance(model, nn.Module):
+        return None
+    # Wrappers would prefix every key, and the file would no longer load into the bare model.
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return weights_of(model.module, device)
+    if "_orig_mod" in model._modules:
+        return weights_of(model._orig_mod, device)
+    return KerasWeights(model, device) if is_keras(model) else TorchWeights(model, device)
+
+
+class TorchWeights(Weights):
+    def __init__(self, model: Any, device: torch.device) -> None:
+        self.model = model
+        self._device = device
+
+    def move(self) -> None:
+        """Move the model to the device. Its parameters stay the same objects."""
+        nn.Module.to(self.model, self._device)
+
+    def trainable(self) -> list[torch.Tensor]:
+        """What an optimizer takes. Frozen parameters are among them, since they may thaw."""
+        return [p for p in self.model.parameters() if p.is_floating_point() or p.is_complex()]
+
+    def statistics(self) -> list[torch.Tensor]:
+        """What a forward pass may change, and so make differ between ranks."""
+        saved = {id(tensor) for tensor in self.tensors().values()}
+        return [buffer for buffer in self.model.buffers() if id(buffer) in saved]
+
+    def constrain(self) -> None:
+        """Do what the model asks for after each update."""
+
+    def tensors(self) -> dict[str, Any]:
+        return dict(self.model.state_dict(keep_vars=True))
+
+    def layout(self) -> dict[str, tuple[tuple[int, ...], str] | None]:
+        return {
+            key: (tuple(value.shape), dtype_name(value))
+            if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)
+            else None
+            for key, value in self.tensors().items()
+        }
+
+    def parameter_keys(self) -> dict[int, str]:
+        return {id(parameter): key for key, parameter in self.model.named_parameters()}
+
+    def load(self, tensors: Mapping[str, Any]) -> None:
+        state = collections.OrderedDict(tensors)
+        # Without its modules' versions, torch takes a state for an old one and converts it.
+        state._metadata = getattr(self.model.state_dict(), "_metadata", None)  # type: ignore[attr-defined]
+        self.model.load_state_dict(state)
+
+
+class KerasWeights(TorchWeights):
+    def __init__(self, model: Any, device: torch.device) -> None:
+        super().__init__(model, device)
+        self._constrained = [v for v in model.trainable_weights if v.constraint is not None]
+
+    def trainable(self) -> list[torch.Tensor]:
+        keras_weights(self.model)  # It refuses a model that is not built.
+        return [variable.value for variable in self.model.trainable_weights]
+
+    def statistics(self) -> list[torch.Tensor]:
+        return [variable.value for variable in self.model.non_trainable_weights]
+
+    def constrain(self) -> None:
+        for variable in self._constrained:
+            variable.assign(variable.constraint(variable))
+
+    def tensors(self) -> dict[str, Any]:
+        return {key: variable.value for key, variable in keras_weights(self.model).items()}
+
+    def parameter_keys(self) -> dict[int, str]:
+        return {id(tensor): key for key, tensor in self.tensors().items()}
+
+    def load(self, tensors: Mapping[str, Any]) -> None:
+        for key, tensor in self.tensors().items():
+            tensor.detach().copy_(tensors[key])
+
+    def generators(self) -> dict[str, RandomSource]:
+        return keras_generators(self.model)
