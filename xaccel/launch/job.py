@@ -169,7 +169,6 @@ class _Job:
 
     def _close(self) -> None:
         self._closing = True
-        orderly = self._all_ended() and not self._failures
         if self._failures:
             for link, kept in self._running().items():
                 if int(kept.name) not in self._waiting.values():
@@ -177,10 +176,11 @@ class _Job:
             for link in list(self._waiting):
                 self._board.hang_up(link)
             self._wait(lambda: not self._running(), _CLEAN_UP)
-        elif orderly:
+        elif self._all_ended():
             # torchrun holds the store that other machines may still need, and waits for them.
             self._wait(lambda: not self._kept or self._stop_signal is not None)
-            self._wait(lambda: not self._kept, _CLEAN_UP)
+        self._signal_ranks(signal.SIGKILL)
+        self._wait(lambda: not self._kept, _SETTLE)  # torchrun tells the others that it is done.
         for link in self._kept:
             keeper.send(link, signal=signal.SIGKILL)
         self._wait(
@@ -204,8 +204,9 @@ class _Job:
             if number in (signal.SIGUSR1, signal.SIGUSR2):
                 self._signal_ranks(number)
             elif self._stop_signal is None:
-                self._begin_stopping(signal.SIGINT if number == signal.SIGINT else signal.SIGTERM)
-                self._signal_ranks(signal.SIGINT if number == signal.SIGINT else signal.SIGTERM)
+                number = signal.SIGTERM if number == signal.SIGHUP else number
+                self._begin_stopping(number)
+                self._signal_ranks(number)
             elif number == signal.SIGINT:
                 self._signal_ranks(signal.SIGKILL)
 

@@ -154,7 +154,7 @@ def test_two_launchers_number_their_ranks_as_one_job(script, xaccel):
     ("options", "message"),
     [
         (["-n", 4], "more processes than there are devices: toy-tpu sees 3"),
-        (["--simulate", "torch-npu"], "contradicts --simulate"),
+        (["--simulate", "tf-npu"], "contradicts --simulate"),
         (["--backend", "toy-tpv"], "toy-tpu"),
         (["--rdzv-endpoint", "head:port"], "HOST:PORT"),
         (["--rdzv-endpoint", "head:1", "--master-port", 2], "not both"),
