@@ -50,10 +50,7 @@ def install(name: str) -> None:
         importlib.import_module("xaccel_sim.torch_device").install(device, saturating=bool(mode))
         atexit.register(_report_syncs, os.getpid())
     _installed = os.environ["XACCEL_SIMULATE"] = name
-    print(
-        f"xaccel: {name} is simulated on the CPU; its speed says nothing about the hardware",
-        file=sys.stderr,
-    )
+    _say(f"{name} is simulated on the CPU; its speed says nothing about the hardware")
 
 
 def host_syncs() -> int:
@@ -65,4 +62,8 @@ def host_syncs() -> int:
 
 def _report_syncs(pid: int) -> None:
     if os.getpid() == pid:  # A forked child inherits the exit handlers.
-        print(f"xaccel: host syncs on simulated {_installed}: {host_syncs()}", file=sys.stderr)
+        _say(f"host syncs on simulated {_installed}: {host_syncs()}")
+
+
+def _say(notice: str) -> None:
+    sys.stderr.write(f"xaccel: {notice}\n")  # One write, so that the ranks' lines stay whole.

@@ -52,6 +52,14 @@ class Finder(importlib.metadata.DistributionFinder):
         return [Distribution()] if wanted in (None, "torch_npu", "torch-npu") else []
 
 
+def not_simulated(module: str, name: str) -> AttributeError:
+    """The error for a name that a stand-in lacks, which need not be the script's fault."""
+    return AttributeError(
+        f"The simulator's stand-in for {module} has no {name!r}. It covers what portable "
+        "training needs; the vendor's package may well have this."
+    )
+
+
 def install(chip: Chip) -> ModuleType:
     """Import `torch_npu`, as torch does when it is installed, and return `torch.npu`."""
     # A real torch_npu that failed to import leaves some of its modules behind.

@@ -16,11 +16,24 @@ def register(chip: Chip) -> frozenset[str]:
     for key in (chip.dispatch_key, f"Autograd{chip.dispatch_key}"):
         aten.impl("_thnn_fused_lstm_cell", lstm_cell, key)
         aten.impl("_thnn_fused_gru_cell", gru_cell, key)
+        if not chip.is_cuda:
+            aten.impl("_has_compatible_shallow_copy_type", can_swap_data, key)
+    for question in ("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss"):
+        for overload in (question, f"{question}.Tensor"):
+            aten.impl(overload, lambda *args: False, chip.dispatch_key)
     if not chip.saturating:
         return frozenset()
     unscale = "_amp_foreach_non_finite_check_and_unscale_"
     aten.impl(unscale, unscale_unless_flagged, chip.dispatch_key)
     return frozenset([unscale])
+
+
+def can_swap_data(tensor: Tensor, other: Tensor) -> bool:
+    """Lets `model.to(device)` move parameters in place, which keeps tied weights tied.
+
+    torch allows that only for its own devices, so torch_npu overrides the question too.
+    """
+    return tensor.layout == other.layout and not (tensor.is_meta or other.is_meta)
 
 
 def lstm_cell(

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.cuda.nccl
 
 from xaccel_sim.torch_device import device_module, runtime
 from xaccel_sim.torch_device.runtime import Device
 
 VERSION = "12.8"
+NCCL_VERSION = (2, 27, 5)
 
 
 @dataclass(frozen=True)
@@ -47,5 +49,6 @@ def install() -> None:
     for module in (torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.streams):
         vars(module).update({name: members[name] for name in members.keys() & vars(module)})
     torch.version.cuda = VERSION
-    torch.backends.cudnn.enabled = False
+    torch.cuda.nccl.version = lambda: NCCL_VERSION
+    torch._C._set_cudnn_enabled(False)
     torch.UntypedStorage.__new__ = staticmethod(new_storage)  # type: ignore[assignment,method-assign]

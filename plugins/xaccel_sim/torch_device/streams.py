@@ -20,6 +20,16 @@ class Stream(torch.Stream):
         where = torch.device(runtime.chip.type, index_of(device))
         return super().__new__(cls, where, priority=priority)
 
+    def record_event(self, event: torch.Event | None = None) -> torch.Event:
+        """Mark the work queued so far."""
+        event = Event() if event is None else event
+        event.record(self)
+        return event
+
+    def wait_event(self, event: torch.Event) -> None:
+        """Make the work queued from now on wait for an event."""
+        event.wait(self)
+
 
 class Event(torch.Event):
     """A point in a stream's work."""

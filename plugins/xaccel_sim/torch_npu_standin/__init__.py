@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import enum
+from typing import NoReturn as _NoReturn
 
 import torch
 
 from xaccel_sim.torch_device.ascend import VERSION as _VERSION
+from xaccel_sim.torch_device.ascend import not_simulated as _not_simulated
 from xaccel_sim.torch_device.runtime import shim as _shim
 
 from . import npu as npu
@@ -82,6 +84,18 @@ def npu_clear_float_status(input: torch.Tensor, mode: int = 0) -> torch.Tensor:
     return torch.zeros(8, device=input.device)
 
 
+def npu_fusion_attention(*args: object, **kwargs: object) -> _NoReturn:
+    """Hugging Face's models import this whenever there is an NPU, whether or not they use it."""
+    raise NotImplementedError(
+        "The simulator has none of the vendor's own kernels. "
+        "Use torch.nn.functional.scaled_dot_product_attention."
+    )
+
+
 def _require_npu(tensor: torch.Tensor) -> None:
     if tensor.device.type != "npu":
         raise RuntimeError(f"Expected NPU tensor, but got one on {tensor.device}")
+
+
+def __getattr__(name: str) -> object:
+    raise _not_simulated(__name__, name)

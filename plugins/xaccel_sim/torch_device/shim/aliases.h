@@ -112,13 +112,13 @@ class Aliases {
   }
 
   static at::Tensor dense_like(const at::Tensor& like, c10::Storage storage, c10::DispatchKey key) {
-    at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-        std::move(storage), c10::DispatchKeySet(key), like.dtype());
+    c10::DispatchKeySet keys(key);
+    if (like._is_zerotensor()) keys = keys.add(c10::DispatchKey::ZeroTensor);
+    auto tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, like.dtype());
     c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
     impl->set_sizes_and_strides(like.sizes(), like.strides(), like.storage_offset());
     impl->_set_conj(like.is_conj());
     impl->_set_neg(like.is_neg());
-    if (like._is_zerotensor()) impl->_set_zero(true);
     return tensor;
   }
 

@@ -120,7 +120,10 @@ class HostKernel final : public c10::OperatorKernel {
     }
     aliases.write_back(device);
     for (size_t i = base; i < stack->size(); ++i) {
-      map_tensors((*stack)[i], [&](const at::Tensor& host) { return aliases.up(host, device); });
+      map_tensors((*stack)[i], [&](const at::Tensor& host) {
+        check_chip_has(host.scalar_type());
+        return aliases.up(host, device);
+      });
     }
     if (syncs) block_host_on(stream_clocks[current_lane(device.index())]);
   }
@@ -226,8 +229,7 @@ class HostKernel final : public c10::OperatorKernel {
 
 inline void check_new_tensor(std::optional<at::ScalarType> dtype, std::optional<bool> pin_memory) {
   TORCH_CHECK(!pin_memory.value_or(false), "Only dense CPU tensors can be pinned");
-  TORCH_CHECK(!saturating || c10::dtype_or_default(dtype) != at::kBFloat16,
-              "This generation of NPU has no bfloat16. Use float16 or float32.");
+  check_chip_has(c10::dtype_or_default(dtype));
 }
 
 inline at::Tensor empty(c10::IntArrayRef size, std::optional<at::ScalarType> dtype,

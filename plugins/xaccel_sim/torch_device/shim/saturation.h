@@ -15,7 +15,12 @@ namespace sim {
 inline bool saturating = false;
 inline std::array<std::atomic<bool>, kMaxDevices> overflow_flags{};
 
-// These take CPU tensors.
+inline void check_chip_has(at::ScalarType dtype) {
+  TORCH_CHECK(!saturating || dtype != at::kBFloat16,
+              "This generation of NPU has no bfloat16. Use float16 or float32.");
+}
+
+// The rest take CPU tensors.
 inline bool is_finite(const at::Tensor& tensor) {
   if (!tensor.defined() || !tensor.is_floating_point()) return true;
   if (tensor.is_sparse()) return is_finite(tensor._values());

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -45,7 +46,8 @@ def _patch() -> None:
     warnings.warn("torch.cuda.* is replaced with torch.npu.* now", ImportWarning, stacklevel=2)
     for name in _device_module.members():
         member = getattr(_npu, name)
-        setattr(torch.cuda, name, member if isinstance(member, type) else _redirected(member))
+        takes_arguments = inspect.isfunction(member) and inspect.signature(member).parameters
+        setattr(torch.cuda, name, _redirected(member) if takes_arguments else member)
     for owner, names in _TAKE_A_DEVICE.items():
         for name in names.split():
             setattr(owner, name, _redirected(getattr(owner, name)))

@@ -9,10 +9,11 @@ import torch
 from xaccel_sim.torch_device import device_module as _device_module
 from xaccel_sim.torch_device import random_state as _random_state
 from xaccel_sim.torch_device import runtime as _runtime
+from xaccel_sim.torch_device.ascend import not_simulated as _not_simulated
 from xaccel_sim.torch_device.runtime import Device as _Device
 
 from . import utils as utils
-from .npu_config import _npuConfig
+from .npu_config import _allowHF32, _npuConfig
 from .npu_config import is_jit_compile_false as is_jit_compile_false
 from .npu_config import set_compile_mode as set_compile_mode
 from .utils import clear_npu_overflow_flag as clear_npu_overflow_flag
@@ -21,6 +22,8 @@ from .utils import get_npu_overflow_flag as get_npu_overflow_flag
 globals().update(_device_module.members())
 
 config = _npuConfig()
+conv = _allowHF32(True)
+matmul = _allowHF32(False)
 
 # The rest differ from torch.cuda's in their parameters or their result.
 
@@ -48,3 +51,7 @@ def get_rng_state(device: _Device = "npu") -> torch.Tensor:
 def set_rng_state(new_state: torch.Tensor, device: _Device = "npu") -> None:
     """Restore what `get_rng_state` gave."""
     _random_state.set_rng_state(new_state, device)
+
+
+def __getattr__(name: str) -> object:
+    raise _not_simulated(__name__, name)

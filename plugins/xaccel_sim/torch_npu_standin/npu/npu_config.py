@@ -27,3 +27,18 @@ class _npuConfig:
     def __setattr__(self, name: str, value: object) -> None:
         if name == "allow_internal_format":
             _options[name] = bool(value)
+
+
+class _allowHF32:
+    """Whether a kind of operator may round float32 to Ascend's shorter HF32."""
+
+    allow_hf32: bool
+
+    def __init__(self, allowed: bool) -> None:
+        self.allow_hf32 = allowed
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "allow_hf32":
+            if not isinstance(value, bool):
+                raise TypeError(f"allow_hf32 must be a bool, but got {type(value).__name__}")
+            vars(self)[name] = value
