@@ -1,4 +1,4 @@
-"""The runner's tensor work on TensorFlow. All of it is in graphs: an NPU runs eager ops on the host."""
+"""The runner's tensor work. All of it is in graphs, since an NPU leaves eager ops to the host."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ from xaccel.plugin import Average, Engine, Figure, Figures, Objective, Recipe, t
 from xaccel_tf import gradients as grads
 from xaccel_tf.arithmetic import TensorFlowArithmetic
 from xaccel_tf.internals import autographed, rewriting
+from xaccel_tf.optimizer import Optimizer
 from xaccel_tf.scaler import TensorFlowScaler
 from xaccel_tf.tracing import Traced
-from xaccel_tf.weights import ModelWeights, trainable
+from xaccel_tf.weights import ModelWeights, constraints, trainable
 from xaccel_tf.window import Window
 
 if TYPE_CHECKING:
@@ -98,8 +99,12 @@ class TensorFlowEngine(Engine):
             self._retrace()
 
     def _retrace(self) -> None:
-        scale = self._scaler and self._scaler.variable
-        window = Window(self._backend, self._recipe.optimizers, scale, self._recipe.clip_norm)
+        recipe, scale = self._recipe, self._scaler and self._scaler.variable
+        # A Keras optimizer applies its variables' constraints itself.
+        ours = [each for each in recipe.optimizers if isinstance(each, Optimizer)]
+        held = {id(v) for each in ours for group in each.parameters() for v in group}
+        limits = [pair for pair in constraints(recipe.model) if id(pair[0]) in held]
+        window = Window(self._backend, recipe.optimizers, scale, recipe.clip_norm, limits)
         self._window, self._revision = window, window.revision()
         # XLA cannot compile the search for a lazy update's distinct rows.
         self._fuses = self._backend.world_size == 1 and not (self._jit_compile and window.is_lazy)

@@ -1,4 +1,4 @@
-"""Every use of TensorFlow beyond its public API. Each works alike from 2.6 to the current release."""
+"""Every use of TensorFlow beyond its public API. Each works from 2.6 to the current release."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def flat_caller(concrete: Any) -> Callable[[list[Any]], Any]:
 
 
 def autographed(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A user's function with its Python control flow on tensors converted, as `tf.function` does."""
+    """A user's function with its control flow on tensors converted, as `tf.function` does."""
     enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
     converted: Callable[..., Any] = tf.__internal__.autograph.tf_convert(function, enabled)
     return converted
@@ -78,12 +78,14 @@ def watch_ops(callback: Callable[..., Any]) -> None:
 def rewriting(rewrite: Rewrite) -> Iterator[None]:
     """Offer `rewrite` each operation that is traced inside. Gradients remain the original's."""
 
-    def callback(op_type: Any, inputs: Any, attrs: Any, outputs: Any, **where: Any) -> Any:
-        if where.get("graph") is None or len(outputs) != 1:
-            return None
+    def callback(
+        op_type: str, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
+    ) -> Any:
+        if graph is None or len(outputs) != 1:
+            return outputs
         with _pause_tapes():
             replacement = rewrite(outputs[0].op)
-        return None if replacement is None else [replacement]
+        return outputs if replacement is None else [replacement]
 
     op_callbacks.add_op_callback(callback)
     try:

@@ -45,7 +45,7 @@ class KerasStepper(Stepper):
                 "This Keras optimizer scales the loss itself, and xaccel does that. Pass the plain "
                 "optimizer, with precision='fp16' or scaler=backend.loss_scaler()."
             )
-        # Its state is made now, since a graph's conditional cannot, and a checkpoint may come first.
+        # Its state is made now: a graph's conditional cannot, and a checkpoint may come first.
         if hasattr(optimizer, "_create_all_weights"):
             optimizer._create_all_weights(variables)
         elif not optimizer.built:

@@ -67,3 +67,8 @@ def trainable(model: Any) -> list[Any]:
     if is_keras(model):
         return [as_variable(variable) for variable in model.trainable_variables]
     return [as_variable(v) for v in _by_attribute(model).values() if v.trainable]
+
+
+def constraints(model: Any) -> list[tuple[Any, Any]]:
+    """Each trained variable that has a constraint, with that function."""
+    return [(as_variable(v), v.constraint) for v in model.trainable_variables if v.constraint]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -38,11 +38,13 @@ class Window:
         optimizers: Sequence[Any],
         scale: Any,
         clip_norm: Any,
+        constraints: Sequence[tuple[Any, Callable[[Any], Any]]] = (),
     ) -> None:
         self._backend = backend
         self._steppers = [stepper(optimizer) for optimizer in optimizers]
         self._scale = scale
         self._clip_norm = clip_norm
+        self._constraints = constraints
         self.variables = [v for each in self._steppers for part in each.parameters() for v in part]
         self._lazy = [lazy for each in self._steppers for lazy in each.lazy()]
         self.is_lazy = any(self._lazy)
@@ -135,6 +137,8 @@ class Window:
             remaining = iter(gradients if limit is None else grads.clipped(gradients, limit))
             for each in self._steppers:
                 each.step([next(remaining) for _ in each.lazy()])
+            for variable, constraint in self._constraints:
+                variable.assign(constraint(variable.read_value()), read_value=False)
             return tf.constant(True)
 
         if self._scale is None:

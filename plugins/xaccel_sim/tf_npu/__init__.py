@@ -1,4 +1,4 @@
-"""A stand-in for Ascend's TensorFlow adapter, `npu_device`, and for the part of `acl` that we call."""
+"""A stand-in for Ascend's TensorFlow adapter, `npu_device`, and for a little of CANN's `acl`."""
 
 from __future__ import annotations
 

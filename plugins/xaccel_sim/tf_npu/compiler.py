@@ -63,15 +63,23 @@ class Compiler:
     def npu_clear_float_status_v2(self) -> Any:
         return self._status.assign(tf.zeros(8, tf.int32), read_value=False)
 
-    def _compile(self, op_type: str, inputs: Any, attrs: Any, outputs: Any, **where: Any) -> Any:
-        if not _on_device(where.get("graph")):
-            return None
+    def _compile(
+        self,
+        op_type: str,
+        inputs: Any,
+        attrs: Any,
+        outputs: Any,
+        op_name: Any = None,
+        graph: Any = None,
+    ) -> Any:
+        if not _on_device(graph):
+            return outputs
         lacked = (*_LACKED, tf.bfloat16) if self.first_generation else _LACKED
         for tensor in outputs:
             if getattr(tensor, "dtype", None) in lacked:
                 raise TypeError(f"This NPU has no {tensor.dtype.name}, which {op_type} gives.")
         if len(outputs) != 1 or op_type in _HOLDERS:
-            return None
+            return outputs
         output = outputs[0]
         with tape.stop_recording():
             if self._cube_dtype and output.dtype == tf.float32 and _CUBE.fullmatch(op_type):

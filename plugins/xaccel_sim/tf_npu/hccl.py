@@ -70,6 +70,9 @@ class Group:
         else:
             with listener:
                 self._peers = [listener.accept() for _ in range(size - 1)]
+        for peer in self._peers:  # Or each small message would wait for the last one's receipt.
+            with socket.fromfd(peer.fileno(), socket.AF_INET, socket.SOCK_STREAM) as twin:
+                twin.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         mine = (*key, time.monotonic_ns())
         keys = [tuple(json.loads(each)) for each in self._gather(json.dumps(mine).encode())]
         self._order = sorted(range(size), key=keys.__getitem__)
