@@ -38,7 +38,7 @@ class TorchBackend(xaccel.Backend):
 
     device_type: ClassVar[str]
     collectives: ClassVar[str]
-    compiler: ClassVar[str | None] = None
+    compiler: str | None = None
     has_float64: ClassVar[bool] = False
     fused_optimizers: frozenset[str] = frozenset()
     fused_dtypes: frozenset[torch.dtype] = frozenset({torch.float32})

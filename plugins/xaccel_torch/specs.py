@@ -12,7 +12,11 @@ from xaccel_torch import probes
 
 @xaccel.hookimpl
 def xaccel_backends() -> list[xaccel.BackendSpec]:
-    return [_spec("cpu", 20, probes.cpu, "CpuBackend")]
+    return [
+        _spec("npu", 70, probes.npu, "NpuBackend"),
+        _spec("cuda", 60, probes.cuda, "CudaBackend"),
+        _spec("cpu", 20, probes.cpu, "CpuBackend"),
+    ]
 
 
 def _spec(device: str, priority: int, probe: Callable[[], Probe], cls: str) -> xaccel.BackendSpec:

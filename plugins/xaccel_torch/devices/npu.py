@@ -1,0 +1,52 @@
+"""torch-npu: Ascend NPUs."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, ClassVar
+
+import torch_npu
+
+import xaccel
+from xaccel.plugin import Request, choice
+from xaccel_torch import probes
+from xaccel_torch.backend import TorchBackend
+from xaccel_torch.devices.switches import Switches
+
+_SWITCHES = {"jit_compile": False, "allow_internal_format": False, "allow_hf32": False}
+_COMPILERS = ("npu", "inductor", "npugraph_ex", "npugraphs")
+
+
+class NpuBackend(TorchBackend):
+    device_type = "npu"
+    collectives = "hccl"
+    option_defaults: ClassVar[dict[str, Any]] = {**_SWITCHES, "compiler": "npu"}
+    # No fused_optimizers: the AdamW kernel ignores a loss scale, and older releases have no other.
+
+    def __init__(self, request: Request) -> None:
+        def set_switches(jit_compile: bool, allow_internal_format: bool, allow_hf32: bool) -> None:
+            torch_npu.npu.set_compile_mode(jit_compile=jit_compile)
+            torch_npu.npu.config.allow_internal_format = allow_internal_format
+            # By default convolutions round float32 to HF32, and matrix products do not.
+            torch_npu.npu.conv.allow_hf32 = allow_hf32
+            if "allow_hf32" in request.options:
+                torch_npu.npu.matmul.allow_hf32 = allow_hf32
+
+        switches = Switches(request, _SWITCHES)
+        super().__init__(request)
+        self.options.update(switches.set_once(set_switches))
+
+    def detect_capabilities(self) -> xaccel.Capabilities:
+        compiler = choice("compiler", self.options["compiler"], _COMPILERS)
+        # Without torchair, torch_npu runs its "npu" backend eagerly.
+        self.compiler = compiler if compiler != "npu" or probes.has_torchair() else None
+        # Ask, rather than go by the chip: INF_NAN_MODE_FORCE_DISABLE makes a 910B saturate.
+        saturates = not torch_npu.npu.utils.is_support_inf_nan()
+        return dataclasses.replace(super().detect_capabilities(), saturates=saturates)
+
+    def clear_overflow_flag(self) -> None:
+        if self.capabilities.saturates:
+            torch_npu.npu.clear_npu_overflow_flag()
+
+    def read_overflow_flag(self) -> bool:
+        return self.capabilities.saturates and bool(torch_npu.npu.get_npu_overflow_flag())
