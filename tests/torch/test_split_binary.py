@@ -167,5 +167,5 @@ def test_dlrm_trains_on_a_simulated_device_from_a_spec_without_numerical_feature
     i = np.arange(512)
     for mapping in ("train", "test"):
         write_split_binary(spec, mapping, (None, np.c_[i % 10, i * 10**6], i % 2))
-    options = ["--batch-size", 32, "--table-rows", 7]
+    options = ["--batch-size", 32, "--table-rows", 11]
     assert dlrm_figures(["--simulate", "torch-npu"], spec.path, *options)[-1] == 1

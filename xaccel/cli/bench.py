@@ -47,7 +47,7 @@ def _bench_loader(args: argparse.Namespace) -> int:
     dataset = SplitBinaryDataset(args.spec, args.mapping)
     backend = xaccel.get_backend(args.backend)
     loader = backend.loader(dataset, batch_size=batch_size, shuffle=_SHUFFLES[args.shuffle])
-    one_pass = len(loader)
+    one_pass = -(-len(dataset) // (batch_size * backend.world_size))
     steps = args.steps or min(one_pass, _MOST_DEFAULT_STEPS)
 
     # The first transfer starts the device, which is no part of a step.
