@@ -8,10 +8,10 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from xaccel.cli import bench, doctor, run
+from xaccel.cli import bench, check, demo, doctor, run
 from xaccel.errors import XaccelError
 
-_COMMANDS = (run, doctor, bench)
+_COMMANDS = (demo, run, doctor, check, bench)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -48,9 +48,9 @@ class Ledger:
             self._stack(key)
         for name, kind, *stacks in self._stacks:
             values, counts = (self._fetch(stack).astype(np.float64) for stack in stacks)
-            if not (counts >= 0).all():
+            if (counts < 0).any():
                 raise DataError(f"The count for {name!r} must be zero or more, not {counts.min()}.")
-            values, counts = values[counts > 0], counts[counts > 0]  # 0 / 0 may have left a NaN.
+            values, counts = values[counts != 0], counts[counts != 0]  # 0 / 0 leaves a NaN.
             with np.errstate(invalid="ignore"):
                 total = (values * counts if kind is Average else values).sum()
             self.totals.add_mean(name, float(total), float(counts.sum()))

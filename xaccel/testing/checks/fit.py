@@ -1,0 +1,71 @@
+"""Epochs, pauses, periods and callbacks."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import xaccel
+from xaccel.testing.expectations import close, equal
+from xaccel.testing.kit import Kit
+from xaccel.testing.problems import Regression, column, descend, global_batches, weight
+from xaccel.testing.registry import check
+
+
+@check()
+def a_pause_continues_the_same_epoch(kit: Kit) -> None:
+    problem = Regression(20)
+    runner = problem.runner(kit)
+    loader = kit.backend.loader(problem.data, batch_size=4, shuffle=True)
+    results = [runner.train_epoch(loader, max_updates=2)]
+    runner.evaluate(loader)
+    results += [runner.train_epoch(loader, max_updates=3), runner.train_epoch(loader)]
+    found = [(each.epoch, each.complete, each.updates, each.samples) for each in results]
+    equal(found, [(0, False, 2, 8), (0, True, 5, 20), (1, True, 5, 20)])
+    close(kit.values(runner.model), problem.solve(global_batches(kit, 20, 4, epochs=2)))
+
+
+@check()
+def fit_trains_until_so_many_epochs_in_all(kit: Kit) -> None:
+    runner = descend(kit)
+    runner.fit([column(1)], epochs=2)
+    history = runner.fit([column(1)], [column(2, 4)], epochs=3)
+    equal([(each.epoch, each.loss) for each in history], [(0, 0), (1, -1), (2, -2)])
+    equal([each.valid and each.valid.loss for each in history], [None, None, -9])
+    equal((runner.epoch, runner.updates), (3, 3))
+
+
+@check()
+def fit_by_updates_evaluates_each_period(kit: Kit) -> None:
+    for batches in ([column(1)] * 3, itertools.repeat(column(1))):
+        history = descend(kit).fit(batches, [column(1)], updates=5, evaluate_every=2)
+        found = [(r.updates, r.complete, r.loss, r.valid and r.valid.loss) for r in history]
+        equal(found, [(2, True, -0.5, -2), (2, True, -2.5, -4), (1, False, -4, -5)])
+
+
+@check()
+def callbacks_hear_each_event_in_order_and_may_stop(kit: Kit) -> None:
+    heard: list[Any] = []
+
+    class Listener(xaccel.Callback):
+        def on_update(self, runner: xaccel.EpochRunner) -> None:
+            heard.append(weight(kit, runner))
+            if runner.updates == 3:
+                runner.stop()
+
+        def on_evaluate(self, runner: xaccel.EpochRunner, result: xaccel.EpochResult) -> None:
+            heard.append(f"valid {result.loss:g}")
+
+        def on_epoch_end(self, runner: xaccel.EpochRunner, result: xaccel.EpochResult) -> None:
+            heard.append(f"epoch {result.epoch}")
+
+    descend(kit, callbacks=[Listener()]).fit([column(1)] * 2, [column(1)], epochs=5)
+    equal(heard, [-1, -2, "valid -2", "epoch 0", -3, "valid -3"])
+
+
+@check(together=True)
+def early_stopping_stops_every_rank(kit: Kit) -> None:
+    stopping = xaccel.callbacks.EarlyStopping(patience=2)
+    runner = descend(kit, callbacks=[stopping] if kit.backend.is_main else [])
+    train, valid = (kit.backend.loader(column(x, x), global_batch_size=2) for x in (1, -1))
+    equal(len(runner.fit(train, valid, epochs=10)), 3)

@@ -1,0 +1,87 @@
+"""`Kit`: the little of a framework that the checks need, since they import none."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from xaccel.backend import Backend
+
+
+class Kit(ABC):
+    """Builds tiny models. A framework registers its own in the entry-point group `xaccel.testing`.
+
+    A new device for torch or TensorFlow needs none. Tensors must also support `+`, `-` and `*`.
+
+    Attributes:
+        backend: the one under test.
+        folder: an empty folder for this check, which all ranks share.
+    """
+
+    def __init__(self, backend: Backend, folder: Path) -> None:
+        self.backend = backend
+        self.folder = folder
+
+    @abstractmethod
+    def linear(self, weight: Any) -> Any:
+        """A model that computes `x @ weight`, where `weight` is a float32 matrix."""
+
+    @abstractmethod
+    def embedding(self, table: Any) -> Any:
+        """A model that looks up rows of `table` for ids of shape [batch], with sparse gradients."""
+
+    @abstractmethod
+    def dropout(self, rate: float) -> Any:
+        """A layer for `chain`."""
+
+    @abstractmethod
+    def batch_norm(self, features: int) -> Any:
+        """A layer for `chain`, with running statistics."""
+
+    @abstractmethod
+    def chain(self, first: Any, *layers: Any) -> Any:
+        """A model that calls each in turn. `first` comes from `linear` or `embedding`."""
+
+    @abstractmethod
+    def parts(self, chain: Any) -> list[Any]:
+        """What `chain` was given."""
+
+    @abstractmethod
+    def call(self, model: Any, inputs: Any, training: bool) -> Any:
+        """The outputs of a model, or of a part of one."""
+
+    @abstractmethod
+    def sum(self, tensor: Any, axis: int | None = None) -> Any:
+        """The sum, in float32 for floats and in int64 for whole numbers."""
+
+    @abstractmethod
+    def rows(self, tensor: Any) -> Any:
+        """The length of the first axis, in a form that a step can use as a count."""
+
+    @abstractmethod
+    def values(self, model: Any) -> list[Any]:
+        """NumPy copies of the trainable weights, laid out as `linear` and `embedding` take them."""
+
+    @abstractmethod
+    def prepare(self, model: Any) -> Any:
+        """The model as one's own loop calls it."""
+
+    @abstractmethod
+    def own_step(
+        self, scaler: Any, optimizers: Any, loss: Callable[[], Any], clip_norm: float | None = None
+    ) -> bool:
+        """One update of one's own loop: the gradients of `scaler.scale(loss())`, then `step`."""
+
+    @abstractmethod
+    def own_sgd(self, model: Any, lr: float) -> Any:
+        """Plain SGD, as a user of the framework builds it."""
+
+    @abstractmethod
+    def own_loader(self, arrays: tuple[Any, ...], batch_size: int) -> Iterable[Any]:
+        """The framework's own loader over `arrays`, in order, knowing nothing of ranks."""
+
+    @abstractmethod
+    def is_on_device(self, value: Any) -> bool:
+        """Whether `value` is a tensor that a step on this backend can use as it is."""

@@ -1,0 +1,75 @@
+"""Runs checks in this process, as one rank of however many there are."""
+
+from __future__ import annotations
+
+import faulthandler
+import json
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+
+from xaccel.backend import Backend
+from xaccel.cluster import Cluster
+from xaccel.discovery import entry_points
+from xaccel.errors import BackendUnavailableError
+from xaccel.selection import get_backend
+from xaccel.testing.kit import Kit
+from xaccel.testing.registry import Check, Skip
+
+_SECONDS_FOR_A_CHECK = 600
+
+
+def kit_class(framework: str) -> type[Kit]:
+    """The kit that the framework's plugin registered."""
+    for entry in entry_points("xaccel.testing"):
+        if entry.name == framework:
+            found: type[Kit] = entry.load()
+            return found
+    raise BackendUnavailableError(
+        f"No plugin has a testing kit for {framework}. Register an xaccel.testing.Kit under that "
+        "name in the entry-point group xaccel.testing."
+    )
+
+
+def run(checks: Sequence[Check], folder: Path) -> None:
+    """Run `checks` in order, and append each outcome to this rank's file in `folder`.
+
+    It returns early at a precision that needs a fresh process. With several ranks it exits at the
+    first failure, since the others may be waiting for this one.
+    """
+    cluster, backend = Cluster.from_environment(), get_backend(precision=checks[0].precision)
+    log = folder / f"outcomes-{cluster.world_size}-{cluster.rank}.jsonl"
+    for check in checks:
+        faulthandler.dump_traceback_later(_SECONDS_FOR_A_CHECK, exit=True)
+        if check.precision not in backend.capabilities.precisions:
+            status, detail = "skipped", f"The device has no {check.precision}."
+        elif check.precision != backend.precision and backend.capabilities.fixed_precision:
+            break
+        else:
+            backend = get_backend(precision=check.precision)
+            status, detail = attempt(check, backend, folder / str(cluster.world_size) / check.id)
+        if status != "failed":
+            backend.barrier()  # It has passed only once it has on every rank.
+        with log.open("a") as file:
+            file.write(json.dumps([check.id, status, detail]) + "\n")
+        if status == "failed" and cluster.world_size > 1:
+            print(
+                f"{check.id} failed on rank {cluster.rank}:\n{detail}", file=sys.stderr, flush=True
+            )
+            os._exit(1)
+    faulthandler.cancel_dump_traceback_later()
+
+
+def attempt(check: Check, backend: Backend, folder: Path) -> tuple[str, str]:
+    """One check's status and, unless it passed, the reason."""
+    folder.mkdir(parents=True, exist_ok=True)
+    backend.seed(0)
+    try:
+        check.function(kit_class(backend.framework)(backend, folder))
+    except Skip as reason:
+        return "skipped", str(reason)
+    except (Exception, SystemExit):
+        return "failed", traceback.format_exc()
+    return "passed", ""
