@@ -291,9 +291,22 @@ class Backend(BackendHooks):
         """
         checkpoint.save(self, directory, objects)
 
-    def load(self, directory: str | os.PathLike[str], objects: Mapping[str, Any]) -> None:
-        """Load what `save` wrote into `objects`. If anything is wrong, none of them changes."""
+    def load(
+        self,
+        directory: str | os.PathLike[str],
+        objects: Mapping[str, Any],
+        *,
+        missing_ok: bool = False,
+    ) -> bool:
+        """Load what `save` wrote into `objects`. If anything is wrong, none of them changes.
+
+        With `missing_ok`, return False if nothing was saved there yet. Use that rather than looking
+        for the folder, which a kill during a save can leave under another name.
+        """
+        if missing_ok and checkpoint.is_absent(self, directory):
+            return False
         checkpoint.restore(self, checkpoint.read(self, directory), objects)
+        return True
 
     def generators(self, models: Iterable[Any] = (), *, host_only: bool = False) -> Generators:
         """For the core and backends: the process's random generators, and those of `models`."""

@@ -82,6 +82,13 @@ def save(backend: Backend, directory: str | os.PathLike[str], objects: Mapping[s
     write(backend, directory, capture(backend, objects))
 
 
+def is_absent(backend: Backend, directory: str | os.PathLike[str]) -> bool:
+    """Whether the main rank finds nothing there. Every rank gets its answer."""
+    with backend.ranks.failing_together(CheckpointError):
+        absent = backend.is_main and storage.is_absent(directory)
+    return backend.ranks.any(absent)[0]
+
+
 def read(backend: Backend, directory: str | os.PathLike[str]) -> Snapshot:
     """One checkpoint, or the newest sound one in a run's folder, on every rank."""
     folder, snapshot = Path(directory), None

@@ -3,7 +3,7 @@
 from xaccel.storage.manifest import NewerFormatError
 from xaccel.storage.packing import pack, unpack
 from xaccel.storage.series import Series
-from xaccel.storage.snapshots import Snapshot, is_checkpoint, read, write
+from xaccel.storage.snapshots import Snapshot, is_absent, is_checkpoint, read, write
 from xaccel.storage.tensors import HostTensor
 from xaccel.storage.trees import freeze, thaw
 
@@ -13,6 +13,7 @@ __all__ = [
     "Series",
     "Snapshot",
     "freeze",
+    "is_absent",
     "is_checkpoint",
     "pack",
     "read",

@@ -84,6 +84,12 @@ def is_checkpoint(directory: str | os.PathLike[str]) -> bool:
         return False
 
 
+def is_absent(directory: str | os.PathLike[str]) -> bool:
+    """Return whether nothing is there: no file, sound or not, and no save that a kill set aside."""
+    with files.blame(Path(directory)):
+        return commits.is_vacant(commits.current(Path(directory)))
+
+
 def reason_to_keep(folder: Path) -> str | None:
     """Return why `folder` is not ours to delete, or None if we wrote everything in it."""
     if folder.is_symlink() or not manifest.is_ours(folder):
