@@ -14,11 +14,18 @@ def build_model() -> Any:
         [
             layers.Input((64,)),
             layers.Reshape((8, 8, 1)),
-            layers.Conv2D(16, 3, padding="same", activation="relu"),
-            layers.Conv2D(32, 3, padding="same", activation="relu"),
+            *_block(16),
+            *_block(32),
             layers.MaxPooling2D(2),
-            layers.Flatten(),
-            layers.Dropout(0.3),
+            *_block(64),
+            layers.GlobalAveragePooling2D(),
             layers.Dense(10),
         ]
     )
+
+
+def _block(outputs: int) -> list[Any]:
+    layers = tf.keras.layers
+    convolution = layers.Conv2D(outputs, 3, padding="same", use_bias=False)
+    # At Keras's default of 0.99, the statistics would lag far behind in so short a run.
+    return [convolution, layers.BatchNormalization(momentum=0.9), layers.ReLU()]
