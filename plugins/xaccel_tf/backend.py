@@ -66,8 +66,7 @@ class TensorFlowBackend(Backend):
     def runner(self, model: Any, optimizer: Any = None, *args: Any, **kwargs: Any) -> EpochRunner:
         for each in optimizer if isinstance(optimizer, (list, tuple)) else [optimizer]:
             if keras_optimizer.is_keras_optimizer(each) and self.weights(model) is not None:
-                own = {id(as_variable(v)): v for v in model.trainable_variables}
-                keras_optimizer.bind(each, [own.get(id(v), v) for v in trainable(model)])
+                keras_optimizer.bind(each, trainable(model))
         return super().runner(model, optimizer, *args, **kwargs)
 
     runner.__doc__ = Backend.runner.__doc__

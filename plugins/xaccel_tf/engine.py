@@ -14,10 +14,11 @@ from xaccel.plugin import Average, Engine, Figure, Figures, Objective, Recipe, t
 from xaccel_tf import gradients as grads
 from xaccel_tf.arithmetic import TensorFlowArithmetic
 from xaccel_tf.internals import autographed, rewriting
+from xaccel_tf.lookups import direct_lookups
 from xaccel_tf.optimizer import Optimizer
 from xaccel_tf.scaler import TensorFlowScaler
 from xaccel_tf.tracing import Traced
-from xaccel_tf.weights import ModelWeights, constraints, trainable
+from xaccel_tf.weights import ModelWeights, as_variable, trainable
 from xaccel_tf.window import Window
 
 if TYPE_CHECKING:
@@ -93,7 +94,8 @@ class TensorFlowEngine(Engine):
 
     def _refresh(self) -> None:
         """Trace again if layers have been frozen or thawed."""
-        frozen = frozenset(map(id, self._variables)) - set(map(id, trainable(self._recipe.model)))
+        trained = {id(as_variable(variable)) for variable in trainable(self._recipe.model)}
+        frozen = frozenset(map(id, self._variables)) - trained
         if frozen != self._frozen:
             self._frozen = frozen
             self._retrace()
@@ -103,11 +105,12 @@ class TensorFlowEngine(Engine):
         # A Keras optimizer applies its variables' constraints itself.
         ours = [each for each in recipe.optimizers if isinstance(each, Optimizer)]
         held = {id(v) for each in ours for group in each.parameters() for v in group}
-        limits = [pair for pair in constraints(recipe.model) if id(pair[0]) in held]
+        limits = [(as_variable(v), v.constraint) for v in trainable(recipe.model) if v.constraint]
+        limits = [pair for pair in limits if id(pair[0]) in held]
         window = Window(self._backend, recipe.optimizers, scale, recipe.clip_norm, limits)
         self._window, self._revision = window, window.revision()
         # XLA cannot compile the search for a lazy update's distinct rows.
-        self._fuses = self._backend.world_size == 1 and not (self._jit_compile and window.is_lazy)
+        self._fuses = self._backend.world_size == 1 and not (self._jit_compile and window.lazy_ids)
         self._update = Traced(self._trace_update, jit_compile=self._jit_compile)
         self._add = Traced(self._trace_add, jit_compile=self._jit_compile)
 
@@ -159,8 +162,9 @@ class TensorFlowEngine(Engine):
 
     @contextlib.contextmanager
     def _scope(self) -> Iterator[None]:
-        backend = self._backend
-        with backend.autocast(self._recipe.precision), rewriting(backend.random.rewrite):
+        backend, recipe = self._backend, self._recipe
+        lookups = direct_lookups(recipe.model, self._window.lazy_ids)
+        with backend.autocast(recipe.precision), rewriting(backend.random.rewrite), lookups:
             yield
 
 

@@ -42,7 +42,7 @@ class TensorFlowOptimizers(OptimizerFactory):
     def collect(self, params: Any) -> list[Any]:
         if is_model(params):
             self._require_alive(list(ModelWeights(params).tensors().values()))
-            return trainable(params)
+            return [as_variable(variable) for variable in trainable(params)]
         if as_variable(params) is not None:
             self._require_alive([as_variable(params)])
             return [as_variable(params)]

@@ -29,8 +29,16 @@ class ModelWeights(Weights):
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        found = keras_weights(model) if is_keras(model) else _by_attribute(model)
-        self._variables = {key: as_variable(variable) for key, variable in found.items()}
+        found: dict[int, tuple[str, Any]] = {}
+        for path, part in _parts(model):
+            # A part of a module may have no weights, but a whole model must have some.
+            inside = {"": part} if not is_keras(part) else {}
+            if is_keras(part) and (part.weights or part is model):
+                inside = keras_weights(part)
+            for key, variable in inside.items():
+                tensor = as_variable(variable)
+                found.setdefault(id(tensor), (f"{path}.{key}".strip("."), tensor))
+        self._variables = dict(found.values())
 
     def tensors(self) -> dict[str, Any]:
         return dict(self._variables)
@@ -43,32 +51,37 @@ class ModelWeights(Weights):
 
     def load(self, tensors: Mapping[str, Any]) -> None:
         for key, variable in self._variables.items():
-            variable.assign(tf.cast(tensors[key], variable.dtype))
+            variable.assign(tensors[key])
 
     def generators(self) -> dict[str, RandomSource]:
-        return keras_generators(self._model) if is_keras(self._model) else {}
-
-
-def _by_attribute(module: Any) -> dict[str, Any]:
-    found: dict[int, tuple[str, Any]] = {}
-    leaves = module._flatten(
-        predicate=lambda leaf: as_variable(leaf) is not None or is_keras(leaf), with_path=True
-    )
-    for path, leaf in leaves:
-        key = ".".join(map(str, path))
-        inside = keras_weights(leaf) if is_keras(leaf) and leaf.weights else {}
-        for suffix, variable in inside.items() if is_keras(leaf) else [("", leaf)]:
-            found.setdefault(id(as_variable(variable)), (f"{key}.{suffix}".rstrip("."), variable))
-    return dict(found.values())
+        return {
+            f"{path} {key}".strip(): source
+            for path, part in _parts(self._model)
+            for key, source in (keras_generators(part) if is_keras(part) else {}).items()
+        }
 
 
 def trainable(model: Any) -> list[Any]:
-    """The variables that `model` trains now."""
+    """The variables that `model` trains now. Keras 3's are in their wrappers."""
+    found = {
+        id(as_variable(variable)): variable
+        for _, part in _parts(model)
+        for variable in (part.trainable_variables if is_keras(part) else [part] * part.trainable)
+    }
+    return list(found.values())
+
+
+def _parts(model: Any) -> list[tuple[str, Any]]:
+    """A Keras model itself, or a module's variables and Keras layers, by their attributes."""
     if is_keras(model):
-        return [as_variable(variable) for variable in model.trainable_variables]
-    return [as_variable(v) for v in _by_attribute(model).values() if v.trainable]
-
-
-def constraints(model: Any) -> list[tuple[Any, Any]]:
-    """Each trained variable that has a constraint, with that function."""
-    return [(as_variable(v), v.constraint) for v in model.trainable_variables if v.constraint]
+        return [("", model)]
+    found = model._flatten(
+        predicate=lambda leaf: as_variable(leaf) is not None or is_keras(leaf), with_path=True
+    )
+    parts: list[tuple[str, Any]] = []
+    for path, part in found:
+        key = ".".join(map(str, path))
+        # A Keras 2.6 layer is also a module, so the search goes on inside it.
+        if not any(is_keras(outer) and key.startswith(f"{name}.") for name, outer in parts):
+            parts.append((key, part))
+    return parts

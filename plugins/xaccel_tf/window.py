@@ -47,7 +47,7 @@ class Window:
         self._constraints = constraints
         self.variables = [v for each in self._steppers for part in each.parameters() for v in part]
         self._lazy = [lazy for each in self._steppers for lazy in each.lazy()]
-        self.is_lazy = any(self._lazy)
+        self.lazy_ids = {id(v) for v, lazy in zip(self.variables, self._lazy) if lazy}
         self._count = tf.Variable(0.0, trainable=False)
         self._sums: dict[int, Any] = {}
         self._added: list[Added] = []
@@ -92,7 +92,7 @@ class Window:
             # A variable that no rank reached must stay as it is, and only the host knows which.
             masks = self._backend.exchange(dense.to_bytes(len(self.variables) // 8 + 1, "big"))
             dense = functools.reduce(operator.or_, (int.from_bytes(m, "big") for m in masks))
-            if self.is_lazy:
+            if self.lazy_ids:
                 pieces = [each for rank in self._backend.ranks.share(pieces) for each in rank]
         if dense not in self._apply:
             self._apply[dense] = Traced(functools.partial(self._trace_reduce, dense))

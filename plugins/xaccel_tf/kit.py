@@ -1,0 +1,99 @@
+"""The conformance suite's models on TensorFlow, as Keras layers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from xaccel.testing import Kit
+from xaccel_tf.backend import TensorFlowBackend
+
+
+class _Weighted(tf.keras.layers.Layer):  # type: ignore[misc]
+    def __init__(self, weight: Any, compute: Callable[[Any, Any], Any]) -> None:
+        super().__init__()
+        self.kernel = self.add_weight(name="kernel", shape=np.shape(weight), initializer="zeros")
+        self.kernel.assign(np.asarray(weight, np.float32))
+        self._compute = compute
+
+    def call(self, inputs: Any) -> Any:
+        return self._compute(inputs, self.kernel)
+
+
+class _Chain(tf.keras.layers.Layer):  # type: ignore[misc]
+    def __init__(self, parts: list[Any]) -> None:
+        super().__init__()
+        self.parts = parts
+        self.built = True
+
+    def call(self, inputs: Any, training: bool = False) -> Any:
+        for part in self.parts:
+            inputs = part(inputs, training=training)
+        return inputs
+
+
+class TfKit(Kit):
+    backend: TensorFlowBackend
+
+    def linear(self, weight: Any) -> Any:
+        return _Weighted(weight, tf.matmul)
+
+    def embedding(self, table: Any) -> Any:
+        return _Weighted(table, lambda ids, rows: tf.gather(rows, ids))
+
+    def dropout(self, rate: float) -> Any:
+        return tf.keras.layers.Dropout(rate)
+
+    def batch_norm(self, features: int) -> Any:
+        layer = tf.keras.layers.BatchNormalization()
+        layer.build(tf.TensorShape([None, features]))
+        return layer
+
+    def chain(self, first: Any, *layers: Any) -> Any:
+        return _Chain([first, *layers])
+
+    def parts(self, chain: Any) -> list[Any]:
+        return list(chain.parts)
+
+    def call(self, model: Any, inputs: Any, training: bool) -> Any:
+        return model(inputs, training=training)
+
+    def sum(self, tensor: Any, axis: int | None = None) -> Any:
+        return tf.reduce_sum(
+            tf.cast(tensor, "float32" if tensor.dtype.is_floating else "int64"), axis
+        )
+
+    def values(self, model: Any) -> list[Any]:
+        return [self.backend.to_numpy(variable) for variable in model.trainable_variables]
+
+    def prepare(self, model: Any) -> Any:
+        return self.backend.prepare(model)
+
+    def own_step(
+        self, scaler: Any, optimizers: Any, loss: Callable[[], Any], clip_norm: float | None = None
+    ) -> bool:
+        listed = optimizers if isinstance(optimizers, (list, tuple)) else [optimizers]
+        groups = [group for each in listed for group in self.backend.optimizers.parameters(each)]
+
+        def gradients() -> Any:
+            with self.backend.autocast():
+                with tf.GradientTape() as tape:
+                    scaled = scaler.scale(loss())
+                return tape.gradient(scaled, [variable for group in groups for variable in group])
+
+        # Tracing for a single step is slow, and only a lower precision needs a graph.
+        run = gradients if self.backend.precision == "fp32" else tf.function(gradients)
+        return bool(scaler.step(optimizers, run(), clip_norm=clip_norm))
+
+    def own_sgd(self, model: Any, lr: float) -> Any:
+        return tf.keras.optimizers.SGD(lr)
+
+    def own_loader(self, arrays: tuple[Any, ...], batch_size: int) -> Iterable[Any]:
+        dataset: Iterable[Any] = tf.data.Dataset.from_tensor_slices(arrays).batch(batch_size)
+        return dataset
+
+    def is_on_device(self, value: Any) -> bool:
+        return isinstance(value, tf.Tensor)
