@@ -81,7 +81,7 @@ def _program(args: argparse.Namespace) -> list[str]:
 
 
 def _backend_variables(backend: str | None, simulate: str | None) -> dict[str, str]:
-    variables = {}
+    variables: dict[str, str] = {}
     if backend is not None:
         allowed = [spec.name for spec in candidates(backend)]
         variables.update(XACCEL_BACKEND=backend, XACCEL_BACKEND_FORCED="1")

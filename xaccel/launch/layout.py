@@ -47,7 +47,7 @@ class Layout:
 
     def defaults(self) -> dict[str, str]:
         """Settings for the workers, each of which yields to the user's own."""
-        settings = {}
+        settings: dict[str, str] = {}
         if self.processes > 1:
             threads = str(max(1, usable_cores() // self.processes))
             settings.update(OMP_NUM_THREADS=threads, TF_NUM_INTRAOP_THREADS=threads)

@@ -166,3 +166,12 @@ def test_a_bad_command_gets_a_plain_message_and_starts_nothing(script, xaccel, o
     assert (done.returncode, done.stdout) == (1, "")
     assert message in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_a_torchrun_that_cannot_start_is_an_error_not_a_hang(script, xaccel, tmp_path):
+    script("print('started')")
+    (tmp_path / "site" / "torch.py").write_text("raise OSError('libtorch.so is damaged')")
+    done = xaccel("run", "-n", 2, "train.py")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "libtorch.so is damaged" in done.stderr
+    assert "torch.distributed.run exited with status 1" in done.stderr
