@@ -5,6 +5,7 @@ from __future__ import annotations
 import types
 
 import torch
+from torch.utils import backend_registration
 
 from xaccel import BackendUnavailableError, ConfigError
 from xaccel_sim.torch_device import (
@@ -19,6 +20,7 @@ from xaccel_sim.torch_device import (
     runtime,
 )
 from xaccel_sim.torch_device.chip import Chip
+from xaccel_sim.vendor_optimizers import offer_apex
 
 
 def assemble(device: str, saturating: bool) -> None:
@@ -27,8 +29,8 @@ def assemble(device: str, saturating: bool) -> None:
     check_room_for(chip)
     build.load_shim()
     if not chip.is_cuda:
-        torch.utils.rename_privateuse1_backend(device)
-        torch.utils.generate_methods_for_privateuse1_backend()
+        backend_registration.rename_privateuse1_backend(device)
+        backend_registration.generate_methods_for_privateuse1_backend()
     runtime.open_device(chip)
     kernels.register(chip)
     if chip.is_cuda:
@@ -38,6 +40,7 @@ def assemble(device: str, saturating: bool) -> None:
         module = ascend.install(chip) if chip.is_ascend else new_device_module(device)
         torch._register_device_module(device, module)
     collectives.register(chip)
+    offer_apex(device)
     compiler.replace_inductor()
     # The fast path of nn.Transformer builds nested tensors, which are not simulated.
     torch.backends.mha.set_fastpath_enabled(False)

@@ -2,13 +2,28 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
-from xaccel.plugin import Request
+from xaccel.plugin import Group, Request
 from xaccel_torch.backend import TorchBackend
 from xaccel_torch.devices.switches import Switches
+from xaccel_torch.optimizers.delegating import delegate
+from xaccel_torch.optimizers.factory import TorchOptimizers
+from xaccel_torch.optimizers.libraries import NvidiaApex
 
 _SWITCHES = {"allow_tf32": False}
+_FUSED_SINCE = {"sgd": "2.6", "adam": "2.6", "adamw": "2.6", "adagrad": "2.13"}
+
+
+class CudaOptimizers(TorchOptimizers):
+    def build_third_party(
+        self, name: str, groups: list[Group], implementation: str
+    ) -> tuple[Any, str]:
+        if implementation == "apex":
+            return delegate(NvidiaApex(), name, groups)
+        return super().build_third_party(name, groups, implementation)
 
 
 class CudaBackend(TorchBackend):
@@ -16,9 +31,12 @@ class CudaBackend(TorchBackend):
     collectives = "nccl"
     compiler = "inductor"
     has_float64 = True
-    fused_optimizers = frozenset({"sgd", "adam", "adamw"})
+    fused_optimizers = frozenset(
+        n for n, since in _FUSED_SINCE.items() if torch.__version__ >= since
+    )
     fused_dtypes = frozenset({torch.float32, torch.float64, torch.float16, torch.bfloat16})
     option_defaults = _SWITCHES
+    optimizers_class = CudaOptimizers
 
     def __init__(self, request: Request) -> None:
         def set_switches(allow_tf32: bool) -> None:

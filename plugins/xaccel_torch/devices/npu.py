@@ -3,24 +3,45 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from typing import Any, ClassVar
 
 import torch_npu
 
 import xaccel
-from xaccel.plugin import Request, choice
+from xaccel.plugin import Group, Request, choice
 from xaccel_torch import probes
 from xaccel_torch.backend import TorchBackend
 from xaccel_torch.devices.switches import Switches
+from xaccel_torch.optimizers.delegating import delegate
+from xaccel_torch.optimizers.factory import TorchOptimizers
+from xaccel_torch.optimizers.libraries import AscendApex, TorchNpu
 
 _SWITCHES = {"jit_compile": False, "allow_internal_format": False, "allow_hf32": False}
 _COMPILERS = ("npu", "inductor", "npugraph_ex", "npugraphs")
+_FOREACH_CHIPS = re.compile(
+    r"Ascend(910B\d|910_9|9[2-9])"
+)  # A bare 910B is of the first generation.
+
+
+class NpuOptimizers(TorchOptimizers):
+    def build_third_party(
+        self, name: str, groups: list[Group], implementation: str
+    ) -> tuple[Any, str]:
+        return delegate(TorchNpu() if implementation == "vendor" else AscendApex(), name, groups)
+
+    def _fastest(self, obstacle: str | None) -> tuple[str, str]:
+        chip = torch_npu.npu.get_device_name(self.backend.device)
+        if _FOREACH_CHIPS.match(chip):
+            return super()._fastest(obstacle)
+        return "plain", f"as torch_npu uses no foreach kernels on {chip}"
 
 
 class NpuBackend(TorchBackend):
     device_type = "npu"
     collectives = "hccl"
     option_defaults: ClassVar[dict[str, Any]] = {**_SWITCHES, "compiler": "npu"}
+    optimizers_class = NpuOptimizers
     # No fused_optimizers: the AdamW kernel ignores a loss scale, and older releases have no other.
 
     def __init__(self, request: Request) -> None:

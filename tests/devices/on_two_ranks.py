@@ -1,0 +1,58 @@
+"""Runs on two ranks of a simulated device, and fails if a result is wrong."""
+
+import copy
+import sys
+
+import torch
+from torch import nn
+
+import xaccel
+
+backend = xaccel.get_backend()
+if backend.name == "torch-npu":
+    from torch_npu.contrib import transfer_to_npu  # noqa: F401
+
+    statuses = {status.name: status for status in xaccel.list_backends()}
+    assert torch.cuda.is_available()
+    assert not statuses["torch-cuda"].available
+    assert "transfer_to_npu" in statuses["torch-cuda"].reason
+    assert xaccel.get_backend() is backend
+assert backend.device.index == backend.module.current_device() == backend.rank
+assert torch.distributed.get_backend() == {"cuda": "nccl", "npu": "hccl"}[backend.device.type]
+
+for implementation in sys.argv[1:]:
+    backend.seed(0)
+    x, y = torch.randint(6, (12,)), torch.randn(12, 2)
+    start = nn.Sequential(nn.Embedding(6, 3), nn.Linear(3, 2))
+    reference, in_runner, in_loop = (copy.deepcopy(start) for _ in range(3))
+    settings = {"lr": 0.1, "momentum": 0.9}
+
+    optimizer = torch.optim.SGD(reference.parameters(), **settings)
+    for inputs, targets in zip(x.split(4), y.split(4)):
+        optimizer.zero_grad()
+        nn.functional.mse_loss(reference(inputs), targets).backward()
+        optimizer.step()
+
+    settings["implementation"] = implementation
+    loader = backend.loader((x, y), global_batch_size=4)
+    in_runner[0].sparse = True
+    optimizer = backend.optimizers.create("sgd", in_runner, **settings)
+    backend.runner(in_runner, optimizer, loss="mse").train_epoch(loader)
+
+    optimizer = backend.optimizers.create("sgd", in_loop, **settings)
+    wrapped = nn.parallel.DistributedDataParallel(in_loop, gradient_as_bucket_view=True)
+    for inputs, targets in loader:
+        in_loop.zero_grad(set_to_none=False)
+        nn.functional.mse_loss(wrapped(inputs), targets).backward()
+        optimizer.step()
+
+    for model in (in_runner, in_loop):
+        torch.testing.assert_close(model.state_dict(), reference.state_dict(), check_device=False)
+
+    # Only rank 1 overflows. On a saturating device, only its flag says so.
+    weight = nn.Parameter(torch.ones(1))
+    optimizer = backend.optimizers.create("sgd", [weight], **settings)
+    scaler = backend.loss_scaler(1024.0)
+    scaler.scale((weight.half() * (100 if backend.rank else 1)).float().sum()).backward()
+    assert (scaler.step(optimizer), scaler.value, weight.item()) == (False, 512, 1)
+    backend.print(implementation, "agrees")

@@ -1,0 +1,60 @@
+"""fp16 overflow is caught in each overflow mode. tests/vendor runs these too."""
+
+import pytest
+import torch
+from torch import nn
+
+
+def half_product(weight, factor):
+    return (weight.half() * factor).float().sum()
+
+
+def test_the_mode_and_the_precisions_are_the_chips(backend, simulated):
+    first_generation = simulated.endswith(":saturating")
+    assert backend.capabilities.saturates == first_generation
+    assert backend.capabilities.resolve("auto") == ("fp16" if first_generation else "bf16")
+
+
+@pytest.mark.parametrize("name", ["sgd", "adam", "adamw", "adagrad"])
+def test_an_overflow_in_the_backward_pass_skips_the_update(backend, name):
+    weight = nn.Parameter(torch.ones(1))
+    optimizer = backend.optimizers.create(name, [weight], lr=0.5, weight_decay=0.0)
+    scaler = backend.loss_scaler(1024.0)
+    scaler.scale(half_product(weight, 100)).backward()  # 102,400 is beyond float16.
+    assert weight.grad.isfinite().item() == backend.capabilities.saturates
+    assert not scaler.step(optimizer)
+    assert (weight.item(), scaler.value) == (1, 512)
+    scaler.scale(half_product(weight, 100)).backward()
+    assert scaler.step(optimizer)
+    assert weight.item() == pytest.approx(-49 if name == "sgd" else 0.5)
+
+
+def test_an_overflow_before_the_window_costs_no_update(backend):
+    weight = nn.Parameter(torch.ones(1))
+    optimizer, scaler = backend.optimizers.create("sgd", [weight], lr=1), backend.loss_scaler(2.0)
+    torch.full((1,), 60000.0, device=backend.device).half() * 2
+    scaler.scale(weight.sum()).backward()
+    assert scaler.step(optimizer)
+
+
+def test_an_infinity_in_float32_is_caught_though_it_raises_no_flag(backend):
+    weight = nn.Parameter(torch.ones(1))
+    optimizer, scaler = backend.optimizers.create("sgd", [weight], lr=1), backend.loss_scaler(2.0)
+    scaler.scale(weight.sum() * float("inf")).backward()
+    assert not scaler.step(optimizer)
+
+
+def test_an_overflow_in_a_windows_first_batch_skips_that_window_alone(backend):
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    runner = backend.runner(
+        model,
+        backend.optimizers.create("sgd", model, lr=1),
+        lambda model, batch: model(batch[0]).float().mean(),
+        precision="fp16",
+        scaler=backend.loss_scaler(1024.0),
+        accumulate=2,
+    )
+    inputs = torch.tensor([[1000.0], [1.0], [2.0], [4.0]])
+    result = runner.train_epoch(backend.loader((inputs,), batch_size=1))
+    assert (result.skipped, result.updates, model.weight.item()) == (1, 1, -3)

@@ -1,0 +1,99 @@
+"""What each backend chooses by default, and what `options` can change."""
+
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import xaccel
+from xaccel_torch import probes
+
+OPTIONS = """
+import torch, xaccel
+first = xaccel.get_backend(options={options})
+second = xaccel.get_backend(precision="fp16")
+assert second.options == first.options
+print({reading})
+"""
+
+
+@pytest.mark.parametrize("name", ["sgd", "adam", "adamw", "adagrad", "rmsprop"])
+def test_auto_picks_what_is_known_to_be_right(backend, simulated, name):
+    expected = {
+        "torch-cuda": "foreach" if name == "rmsprop" else "fused",
+        "torch-npu": "foreach",
+        "torch-npu:saturating": "plain",
+    }[simulated]
+    model = nn.Linear(1, 1, bias=False)
+    optimizer = backend.optimizers.create(name, model, lr=0.1, weight_decay=0.0)
+    assert f"{expected} implementation" in backend.optimizers.describe(optimizer)
+    before = model.weight.item()
+    model.weight.sum().backward()
+    optimizer.step()
+    assert before - model.weight.item() == pytest.approx(1 if name == "rmsprop" else 0.1, abs=1e-6)
+
+
+def test_fp32_is_not_tf32_unless_that_is_allowed(cuda, python):
+    assert not torch.backends.cudnn.allow_tf32
+    assert not torch.backends.cuda.matmul.allow_tf32
+    reading = "torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32"
+    script = OPTIONS.format(options={"allow_tf32": True}, reading=reading)
+    assert python("-c", script).stdout == "True True\n"
+
+
+def test_the_npu_neither_compiles_operators_nor_rounds_fp32_unless_asked(npu, python):
+    assert torch.npu.is_jit_compile_false()
+    assert not torch.npu.conv.allow_hf32
+    assert not torch.npu.npu_config._options["allow_internal_format"]
+    options = dict.fromkeys(["jit_compile", "allow_internal_format", "allow_hf32"], True)
+    reading = (
+        "*torch.npu.npu_config._options.values(), torch.npu.conv.allow_hf32, "
+        "torch.npu.matmul.allow_hf32"
+    )
+    assert python("-c", OPTIONS.format(options=options, reading=reading)).stdout == (
+        "True True True True\n"
+    )
+
+
+def test_a_second_backend_cannot_change_the_process(backend):
+    option = {"torch-cuda": "allow_tf32", "torch-npu": "jit_compile"}[backend.name]
+    with pytest.raises(xaccel.ConfigError, match=f"already open with {option}=False"):
+        xaccel.get_backend(options={option: True})
+    with pytest.raises(xaccel.ConfigError, match="True or False"):
+        xaccel.get_backend(options={option: "false"})
+    with pytest.raises(xaccel.ConfigError, match=f"Did you mean '{option}'"):
+        xaccel.get_backend(options={option + "s": True})
+    assert xaccel.get_backend(options={option: False}).options == backend.options
+
+
+def test_without_torchair_compiling_is_refused_rather_than_eager(npu, monkeypatch, tmp_path):
+    assert "torchair" not in probes.npu().reason
+    monkeypatch.setattr(sys.modules["torch_npu"], "__path__", [str(tmp_path)])
+    assert "without torchair" in probes.npu().reason
+    without = xaccel.get_backend(options={"compiler": "npu"})
+    with pytest.raises(xaccel.ConfigError, match="no compiler"):
+        without.runner(nn.Linear(1, 1), loss="mse", compile=True)
+    assert xaccel.get_backend(options={"compiler": "inductor"}).compiler == "inductor"
+    with pytest.raises(xaccel.ConfigError, match="Unknown compiler"):
+        xaccel.get_backend(options={"compiler": "eager"})
+
+
+def test_the_wrong_apex_is_refused_and_never_imported(backend, monkeypatch, tmp_path):
+    (tmp_path / "apex").mkdir()
+    (tmp_path / "apex" / "__init__.py").write_text("import pyramid_mailer")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "apex", raising=False)
+    with pytest.raises(xaccel.ConfigError, match="wrong apex is installed: it is an unrelated"):
+        backend.optimizers.create("sgd", nn.Linear(1, 1), lr=1, implementation="apex")
+
+
+def test_an_apex_without_its_kernels_says_so_at_once(cuda, monkeypatch):
+    import apex
+
+    def without_kernels(*arguments, **settings):
+        raise RuntimeError("apex.optimizers.FusedSGD requires cuda extensions")
+
+    monkeypatch.setattr(apex.optimizers, "FusedSGD", without_kernels)
+    with pytest.raises(xaccel.ConfigError, match="Rebuild apex"):
+        cuda.optimizers.create("sgd", nn.Linear(1, 1), lr=1, implementation="apex")
