@@ -79,5 +79,5 @@ class TensorFlowOptimizers(OptimizerFactory):
     def export_state(self, optimizer: Any) -> OptimizerState:
         return stepper(optimizer).export_state()
 
-    def prepare_import(self, optimizer: Any, state: OptimizerState) -> Callable[[], None]:
-        return stepper(optimizer).prepare_import(state)
+    def prepare_import(self, optimizer: Any, saved: OptimizerState) -> Callable[[], None]:
+        return stepper(optimizer).prepare_import(saved)

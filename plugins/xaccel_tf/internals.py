@@ -11,6 +11,7 @@ import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager import context
 from tensorflow.python.framework import op_callbacks, ops
+from tensorflow.python.ops import resource_variable_ops
 
 EagerTensor = ops.EagerTensor
 
@@ -44,6 +45,12 @@ def constant(array: Any) -> Any:
     current = context.context()
     current.ensure_initialized()
     return EagerTensor(array, current.device_name)
+
+
+def zero_variable(shape: Any, dtype: Any) -> Any:
+    """A variable, made during a trace. `tf.function` would trace again if it saw one being made."""
+    with tf.init_scope():
+        return resource_variable_ops.ResourceVariable(tf.zeros(shape, dtype), trainable=False)
 
 
 def view(tensor: Any) -> Any:

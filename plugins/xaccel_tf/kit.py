@@ -66,6 +66,9 @@ class TfKit(Kit):
             tf.cast(tensor, "float32" if tensor.dtype.is_floating else "int64"), axis
         )
 
+    def rows(self, tensor: Any) -> Any:
+        return tf.shape(tensor)[0]
+
     def values(self, model: Any) -> list[Any]:
         return [self.backend.to_numpy(variable) for variable in model.trainable_variables]
 

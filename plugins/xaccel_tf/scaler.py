@@ -27,9 +27,10 @@ class TensorFlowScaler(LossScaler):
         variable: the scale, where a graph can read it.
     """
 
+    backend: TensorFlowBackend
+
     def __init__(self, backend: TensorFlowBackend, initial: float, **policy: Any) -> None:
         super().__init__(backend, initial, **policy)
-        self._backend = backend
         self.variable = tf.Variable(self.value, dtype=tf.float32, trainable=False)
         self._limit = tf.Variable(1.0, trainable=False)
         self._windows: dict[tuple[Any, ...], tuple[Window, Traced]] = {}
@@ -65,20 +66,20 @@ class TensorFlowScaler(LossScaler):
         window, traced = self._window(optimizers, clips=clip_norm is not None)
         _check(ordered, window.variables)
         result = traced(tuple(ordered))
-        if self._backend.world_size > 1:
+        if self.backend.world_size > 1:
             window.record(result)
             result = window.apply()
-        self._backend.clear_overflow_flag()
+        self.backend.clear_overflow_flag()
         return bool(result)
 
     def _window(self, optimizers: list[Any], *, clips: bool) -> tuple[Window, Traced]:
         key = (clips, *((optimizer, stepper(optimizer).revision) for optimizer in optimizers))
         if key not in self._windows:
             window = Window(
-                self._backend, optimizers, self.variable, self._limit if clips else None
+                self.backend, optimizers, self.variable, self._limit if clips else None
             )
             add = functools.partial(window.trace_add, count=1.0)
-            alone = self._backend.world_size == 1
+            alone = self.backend.world_size == 1
             self._windows[key] = window, Traced(window.trace_update if alone else add)
         return self._windows[key]
 

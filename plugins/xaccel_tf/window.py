@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from xaccel_tf import gradients as grads
 from xaccel_tf.factory import stepper
+from xaccel_tf.internals import zero_variable
 from xaccel_tf.tracing import Traced
 
 if TYPE_CHECKING:
@@ -158,8 +159,7 @@ class Window:
         if place not in self._sums:
             variable = self.variables[place]
             dtype = tf.float64 if variable.dtype == tf.float64 else tf.float32
-            with tf.init_scope():
-                self._sums[place] = tf.Variable(tf.zeros(variable.shape, dtype), trainable=False)
+            self._sums[place] = zero_variable(variable.shape, dtype)
         return self._sums[place]
 
     def _trace_clear(self, sums: list[Any]) -> None:

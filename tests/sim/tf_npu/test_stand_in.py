@@ -44,7 +44,7 @@ def test_another_tensorflow_is_refused(monkeypatch):
         ("no rendezvous", "RuntimeError"),
         ("both rendezvous", "RuntimeError"),
         ("other device", "existed instance"),
-        ("early variable", "Container localhost does not exist"),
+        ("early variable", "Could not find variable"),
         ("early XLA", "no XLA"),
         ("float64", "no float64"),
         ("unordered status", "control_dependencies"),
