@@ -15,7 +15,7 @@ from xaccel import ConfigError
 
 __all__ = ["host_syncs", "install"]
 
-_NAME = re.compile(r"(?:torch|tf(?=-npu\b))-(?!cpu$)[a-z]+(?:(?<=-npu):saturating)?")
+_NAME = re.compile(r"torch-(?!cpu$)[a-z]+|tf-npu|(torch|tf)-npu:saturating")
 _installed: str | None = None
 
 

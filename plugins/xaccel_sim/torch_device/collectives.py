@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch._C import DispatchKey, DispatchKeySet
-from torch._C._distributed_c10d import ProcessGroupGloo, Work, _create_work_from_future
+from torch._C._distributed_c10d import Logger, ProcessGroupGloo, Store, Work
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from xaccel_sim.torch_device.chip import Chip
@@ -26,8 +26,8 @@ c10d = torch.library.Library("c10d", "IMPL")
 class LoopbackGloo(ProcessGroupGloo):
     """The transport."""
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        options = ProcessGroupGloo._Options()
+    def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
+        options = ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._timeout = timeout
         options._devices = [ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         super().__init__(store, rank, size, options)
@@ -41,7 +41,7 @@ class LoopbackNccl(LoopbackGloo):
 
         _timeout: timedelta
 
-    def __init__(self, store: dist.Store, rank: int, size: int, options: Options) -> None:
+    def __init__(self, store: Store, rank: int, size: int, options: Options) -> None:
         super().__init__(store, rank, size, options._timeout)
 
 
@@ -53,7 +53,7 @@ def register(chip: Chip) -> None:
         dist.Backend.register_backend(chip.collectives, LoopbackGloo, devices=[chip.type])
         vars(dist)[f"is_{chip.collectives}_available"] = lambda: True
     # DistributedDataParallel times itself with a device timer that only a vendor's build has.
-    dist.Logger.set_runtime_stats_and_log = lambda self: None  # type: ignore[method-assign]
+    Logger.set_runtime_stats_and_log = lambda self: None  # type: ignore[method-assign]
     for qualified in torch._C._dispatch_get_all_op_names():
         namespace, _, name = qualified.partition("::")
         if namespace != "c10d" or not torch._C._dispatch_has_kernel_for_dispatch_key(
@@ -88,7 +88,7 @@ def run(chip: Chip, name: str, keys: DispatchKeySet, *args: Any) -> Any:
     Work.unbox(result[1] if has_outputs else result).wait()
     finished: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
     finished.set_result(tree_leaves(args[0]))
-    work = _create_work_from_future(finished).boxed()
+    work = torch._C._distributed_c10d._create_work_from_future(finished).boxed()  # type: ignore[attr-defined]
     return (args[0], work) if has_outputs else work
 
 

@@ -46,6 +46,8 @@ def install() -> None:
     members["_exchange_device"] = runtime.exchange_device
     # torch.compile insists that these two are different functions.
     members["_maybe_exchange_device"] = lambda index: runtime.exchange_device(index)
+    generators = map(runtime.shim.generator, range(runtime.device_count()))
+    members["default_generators"] = tuple(generators)
     for module in (torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.streams):
         vars(module).update({name: members[name] for name in members.keys() & vars(module)})
     torch.version.cuda = VERSION

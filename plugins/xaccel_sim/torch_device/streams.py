@@ -34,11 +34,26 @@ class Stream(torch.Stream):
 class Event(torch.Event):
     """A point in a stream's work."""
 
+    # torch measures time only to an event of exactly its own class.
+    _timer: torch.Event
+
     def __new__(
         cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
     ) -> Event:
-        options = {"enable_timing": enable_timing, "blocking": blocking}
-        return super().__new__(cls, runtime.chip.type, interprocess=interprocess, **options)
+        event = super().__new__(
+            cls, runtime.chip.type, blocking=blocking, interprocess=interprocess
+        )
+        event._timer = torch.Event(runtime.chip.type, enable_timing=enable_timing)
+        return event
+
+    def record(self, stream: torch.Stream | None = None) -> None:
+        """Mark the work queued so far on a stream, by default the current one."""
+        super().record(stream)
+        self._timer.record(stream)
+
+    def elapsed_time(self, end_event: Event) -> float:  # type: ignore[override]
+        """The milliseconds between the two recordings."""
+        return self._timer.elapsed_time(end_event._timer)
 
 
 def current_stream(device: Device = None) -> Stream:

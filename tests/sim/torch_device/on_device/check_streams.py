@@ -22,6 +22,15 @@ def test_a_stream_is_current_only_inside_its_context(module, side):
     assert module.current_stream() == module.default_stream()
 
 
+def test_only_timing_events_measure_time(module):
+    start, end, untimed = module.Event(enable_timing=True), module.Event(True), module.Event()
+    for event in (start, end, untimed):
+        event.record()
+    assert start.elapsed_time(end) > 0
+    with pytest.raises(ValueError, match="enable_timing"):
+        start.elapsed_time(untimed)
+
+
 def test_reading_before_a_wait_is_a_race(fetch):
     batch = fetch()
     with pytest.raises(RuntimeError, match=r"reads a tensor on the default stream .* wait_stream"):
