@@ -1,0 +1,191 @@
+"""Each example learns, resumes if it says so, and gives the same figures in two processes."""
+
+import itertools
+import math
+import signal
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import xaccel
+
+FP32 = ("--precision", "fp32")
+SMALL_TRANSFORMER = ("--width", 32, "--depth", 1, "--lr", 0.02)
+SHORT_GPT2 = ("--length", 16, "--batch-size", 5, "--accumulate", 2, "--lr", 0.02, *FP32)
+
+
+def assert_same_weights(folder, other):
+    ours, theirs = (load_file(each / "model.safetensors") for each in (folder, other))
+    assert ours
+    np.testing.assert_equal(ours, theirs)
+
+
+def test_digits_learns(run):
+    assert run("digits").figures("accuracy")[0] > 0.93
+
+
+def test_dlrm_learns(run):
+    printed = run("dlrm", "--rows", 8000, "--batch-size", 256, "--epochs", 1)
+    assert printed.figures("test loss")[0] < 0.8 * math.log(2)
+    assert printed.figures("test accuracy")[0] > 0.7
+
+
+def test_pronounce_learns_to_say_words_that_it_has_not_seen(run, dictionary):
+    printed = run("pronounce", dictionary, *SMALL_TRANSFORMER, "--epochs", 3, *FP32)
+    first, *_, last = printed.figures("valid loss")
+    assert last < first < math.log(39)  # A blind guess among the phonemes.
+    assert printed.figures("word accuracy")[0] > 0.2
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_pronounce_learns_in_mixed_precision(run, backend, dictionary, tmp_path, precision):
+    if precision not in backend.capabilities.precisions:
+        pytest.skip(f"{backend.name} has no {precision}")
+    few = tmp_path / "few.dict"
+    few.write_bytes(b"\n".join(dictionary.read_bytes().splitlines()[:160]))
+    options = ("--batch-size", 16, "--precision", precision)
+    first, last = run("pronounce", few, *SMALL_TRANSFORMER, *options).figures("train loss")
+    assert last < 0.8 * first
+
+
+def test_pronounce_reads_first_pronunciations_without_stress_or_comments(example, tmp_path):
+    path = tmp_path / "words.dict"
+    path.write_text(";;; A NOTE\na AH0\na(2) EY1\na. EY1\nulm UH1 L M # place, German\n")
+    assert example("pronounce")["read_dictionary"](path) == {"a": ["AH"], "ulm": ["UH", "L", "M"]}
+
+
+def test_padding_does_not_change_a_words_loss(example, backend):
+    names = example("pronounce")
+    backend.seed(0)
+    runner = backend.runner(names["Pronouncer"](9, 8, 1), step=names["step"])
+    words = [([3], [1, 4, 5, 6, 7, 2]), ([4, 5, 6, 7, 8], [1, 3, 2])]
+    alone, together = (
+        runner.evaluate(backend.loader(words, batch_size=size, collate=names["pad"])).loss
+        for size in (1, 2)
+    )
+    assert together == pytest.approx(alone, rel=1e-5)
+
+
+def test_segment_learns_and_each_optimizer_follows_its_own_schedule(run):
+    printed = run("segment", "--scenes", 800, "--stages", 2, 1, *FP32)
+    poly = [0.2 * (1 - epoch / 3) ** 0.9 for epoch in range(3)]
+    assert printed.figures("rates") == pytest.approx(poly, abs=1e-4)
+    assert printed.figures("and") == [0.3, 0.3, 0.09]
+    assert printed.figures("mean IoU")[-1] > 0.4  # All background scores less than 1 / 11.
+
+
+def test_segments_mean_iou_is_scikit_learns(example, backend):
+    from sklearn.metrics import jaccard_score
+
+    names, draw = example("segment"), np.random.RandomState(0)
+    scenes, classes = draw.rand(5, 1, 8, 8), draw.randint(9, size=(5, 8, 8))
+    runner = backend.runner(names["Segmenter"](), step=names["step"])
+    confusion = runner.evaluate(backend.loader((scenes, classes), batch_size=2)).metrics[
+        "confusion"
+    ]
+    predicted = runner.predict(backend.loader((scenes,), batch_size=2)).argmax(1)
+    expected = jaccard_score(classes.ravel(), predicted.ravel(), average="macro")
+    assert names["mean_iou"](confusion) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("update", [23, 30], ids=["after an epoch's last batch", "mid-epoch"])
+def test_own_loop_learns_and_resumes_to_the_unbroken_runs_weights(run, tmp_path, update):
+    unbroken = run("own_loop", "--epochs", 3, "--checkpoint", tmp_path / "unbroken")
+    assert unbroken.figures("accuracy")[0] > 0.9
+
+    command = ("own_loop", "--epochs", 3, "--checkpoint", tmp_path / "broken")
+    paused, resumed = run(*command, "--pause-at", update), run(*command)
+    assert resumed.figures("resumed at update") == [update]
+    assert unbroken.endswith(resumed.partition("\n")[2])
+    assert "accuracy" not in paused
+    assert_same_weights(tmp_path / "broken", tmp_path / "unbroken")
+
+
+def test_own_loop_never_starts_afresh_over_earlier_work(run, tmp_path):
+    folder = tmp_path / "run"
+    command = ("own_loop", "--epochs", 1, "--checkpoint", folder)
+    folder.mkdir()
+    assert "resumed" not in run(*command, "--pause-at", 5)
+
+    folder.rename(tmp_path / ".run.xaccel-previous")  # As a kill between two renames leaves it.
+    assert run(*command).figures("resumed at update") == [5]
+
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(xaccel.CheckpointError, match=r"model\.safetensors"):
+        run(*command)
+
+
+def test_gpt2_learns_and_resumes_after_sigterm(run, backend, text, tiny_gpt2, tmp_path):
+    command = ("finetune_gpt2", text, "--model", tiny_gpt2(0.1), *SHORT_GPT2, "--epochs", 2)
+    unbroken = run(*command, "--out", tmp_path / "unbroken")
+    before, *_, after = unbroken.figures("held-out loss")
+    assert before == pytest.approx(math.log(11), abs=0.1)
+    assert after < before / 2
+
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    updates = itertools.count(1)
+
+    def terminate_at_the_fourth(*_):
+        if next(updates) == 4:
+            signal.raise_signal(signal.SIGTERM)
+
+    with register_optimizer_step_post_hook(terminate_at_the_fourth):
+        with pytest.raises(SystemExit, match="143"):
+            run(*command, "--out", tmp_path / "broken")
+        resumed = run(*command, "--out", tmp_path / "broken")
+    assert [next(updates) - 1] == unbroken.figures("after")  # None was done twice.
+    assert resumed.figures("loss") == unbroken.figures("loss")
+    assert_same_weights(tmp_path / "broken/model", tmp_path / "unbroken/model")
+
+
+def test_gpt2s_loss_over_padded_batches_is_the_models_own_on_each_piece(
+    example, backend, tiny_gpt2
+):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    names, folder = example("finetune_gpt2"), tiny_gpt2(0.0)
+    pieces = names["tokenize"](["1 2 3 4 5", "7"], AutoTokenizer.from_pretrained(folder), 4)
+    assert [piece.tolist() for piece in pieces] == [[10, 1, 2, 3, 4], [4, 5, 10], [10, 7, 10]]
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    own = [model(piece[None], labels=piece[None]).loss.item() for piece in pieces]
+    loader = backend.loader(pieces, batch_size=2, collate=names["pad"])
+    loss = backend.runner(model, step=names["step"]).evaluate(loader).loss
+    assert loss == pytest.approx(np.average(own, weights=[4, 2, 2]), rel=1e-5)
+
+
+def test_two_processes_give_the_figures_of_one(
+    run, run_in_two_processes, dictionary, text, tiny_gpt2, tmp_path
+):
+    model = tiny_gpt2(0.0)
+    # Batches of 359 split unevenly, and the last of 1,437 samples leaves one rank empty-handed.
+    own_loop = ("own_loop", "--epochs", 2, "--batch-size", 359, *FP32, "--checkpoint")
+
+    def commands(folder):
+        return [
+            (*own_loop, folder / "loop"),
+            (
+                "pronounce",
+                dictionary,
+                *SMALL_TRANSFORMER,
+                "--epochs",
+                1,
+                "--batch-size",
+                499,
+                *FP32,
+            ),
+            ("segment", "--scenes", 22, "--stages", 1, 1, "--batch-size", 7, *FP32),
+            ("finetune_gpt2", text, "--model", model, *SHORT_GPT2, "--out", folder / "gpt2"),
+        ]
+
+    run(*own_loop, tmp_path / "two/loop", "--pause-at", 2)
+    digits, *in_two = run_in_two_processes([("digits",), *commands(tmp_path / "two")])
+    in_one = [run(*command) for command in commands(tmp_path / "one")]
+
+    assert digits.figures("accuracy")[0] > 0.93
+    assert in_two[0].figures("resumed at update") == [2]
+    assert in_two[0].figures("accuracy") == in_one[0].figures("accuracy")
+    assert len(in_two) == len(in_one)
+    for two, one in zip(in_two, in_one):
+        assert two.figures("loss") == pytest.approx(one.figures("loss"), abs=1e-3)
