@@ -53,7 +53,9 @@ class Groups:
         """Give every rank rank 0's values."""
         for tensor in tensors if self.device is not None else ():
             packed = tensor.detach().contiguous()
-            dist.broadcast(packed, 0, group=self.device)
+            real = torch.view_as_real(packed) if packed.is_complex() else packed
+            # dist.broadcast asks for the CUDA capability, which fails after transfer_to_npu.
+            self.device.broadcast([real], dist.BroadcastOptions()).wait()
             if not tensor.is_contiguous():
                 tensor.detach().copy_(packed)
 

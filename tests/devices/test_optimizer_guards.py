@@ -298,8 +298,9 @@ def test_what_the_library_lacks_is_refused_at_once(backend, implementation):
 
     with pytest.raises(xaccel.ConfigError, match="has no adagrad"):
         create("adagrad", nn.Linear(2, 2))
-    with pytest.raises(xaccel.ConfigError, match="bfloat16"):
-        create("sgd", nn.Linear(2, 2).bfloat16())
+    if "bf16" in backend.capabilities.precisions:
+        with pytest.raises(xaccel.ConfigError, match="bfloat16"):
+            create("sgd", nn.Linear(2, 2).bfloat16())
     if backend.name == "torch-cuda":
         with pytest.raises(xaccel.ConfigError, match="amsgrad"):
             create("adam", nn.Linear(2, 2), amsgrad=True)

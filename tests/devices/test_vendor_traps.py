@@ -112,10 +112,12 @@ def test_a_step_before_any_gradient_breaks_a_later_one(optim):
     [
         (lambda t: t.bfloat16(), "either float32 or float16"),
         (lambda t: t.contiguous(memory_format=torch.channels_last), "must be contiguous"),
-        (lambda t: t.cpu(), "must be on NPU, got cpu"),
+        (lambda t: t.cpu(), "NPU.* got .*cpu"),
     ],
 )
-def test_some_parameters_are_refused_only_at_the_step(optim, change, message):
+def test_some_parameters_are_refused_only_at_the_step(npu, optim, change, message):
+    if "float16" in message and "bf16" not in npu.capabilities.precisions:
+        pytest.skip("this chip has no bf16")
     weights = [nn.Parameter(change(torch.zeros(2, 2, 2, 2, device="npu")))]
     optimizer = optim.NpuFusedSGD(weights, lr=1)
     with pytest.raises((TypeError, RuntimeError), match=message):

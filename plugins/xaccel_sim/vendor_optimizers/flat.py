@@ -41,11 +41,11 @@ class FlatOptimizer(torch.optim.Optimizer):
 
     counts_steps = True
 
-    def __init__(self, params: Any, defaults: dict[str, Any]) -> None:
-        for key, value in defaults.items():
+    def __init__(self, params: Any, default: dict[str, Any]) -> None:
+        for key, value in default.items():
             if key != "dampening" and isinstance(value, (int, float)) and value < 0:
                 raise ValueError(f"Invalid {key} value: {value}")
-        super().__init__(params, defaults)
+        super().__init__(params, default)
         self._blocks: list[list[Block]] = []
         self.is_states_combined = False
 
