@@ -25,6 +25,19 @@ def test_ascends_apex_needs_amp_which_replaces_zero_grad(npu, monkeypatch):
     assert model.weight.grad.item() == 0
 
 
+def test_ascends_apex_passes_over_a_tensor_that_requires_no_gradient(npu, monkeypatch):
+    from apex import amp, optimizers
+
+    monkeypatch.setattr(nn.Module, "zero_grad", nn.Module.zero_grad)
+    weight = torch.zeros(1, device="npu")
+    optimizer = optimizers.NpuFusedSGD([weight], lr=1)
+    amp.initialize([], optimizer, patch_torch_functions=False, loss_scale=1.0)
+    optimizer.zero_grad()
+    weight.grad = torch.ones_like(weight)
+    optimizer.step()
+    assert weight.item() == 0
+
+
 def test_nvidias_adam_decouples_decay_and_counts_by_group(cuda):
     import apex
 

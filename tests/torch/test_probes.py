@@ -1,4 +1,4 @@
-"""Each probe gives the true cause and the remedy. The faults are small fake packages on the path."""
+"""Each probe gives the true cause and the remedy. The faults are fake packages on the path."""
 
 import json
 import os

@@ -57,13 +57,16 @@ class FlatOptimizer(torch.optim.Optimizer):
         """One step on a block's buffers."""
         raise NotImplementedError
 
+    def _taken(self, group: dict[str, Any]) -> list[Tensor]:
+        return [parameter for parameter in group["params"] if parameter.grad is not None]
+
     def _every_block(self) -> list[Block]:
         return [block for blocks in self._blocks for block in blocks]
 
     @torch.no_grad()
     def _flatten_once(self) -> None:
         if not self._every_block():
-            self._blocks = [_blocks_of(group["params"]) for group in self.param_groups]
+            self._blocks = [_blocks_of(self._taken(group)) for group in self.param_groups]
 
     @torch.no_grad()
     def _step_blocks(self) -> None:
@@ -95,11 +98,10 @@ class FlatOptimizer(torch.optim.Optimizer):
 def _blocks_of(parameters: list[Tensor]) -> list[Block]:
     by_dtype: dict[torch.dtype, list[Tensor]] = {}
     for parameter in parameters:
-        if parameter.grad is not None:
-            if parameter.dtype not in (torch.float32, torch.float16):
-                raise TypeError(
-                    "Fused optimizer's parameters must be either float32 or float16, "
-                    f"but received {parameter.dtype}"
-                )
-            by_dtype.setdefault(parameter.dtype, []).append(parameter)
+        if parameter.dtype not in (torch.float32, torch.float16):
+            raise TypeError(
+                "Fused optimizer's parameters must be either float32 or float16, "
+                f"but received {parameter.dtype}"
+            )
+        by_dtype.setdefault(parameter.dtype, []).append(parameter)
     return [Block(ps, flatten(ps), flatten([p.grad for p in ps])) for ps in by_dtype.values()]

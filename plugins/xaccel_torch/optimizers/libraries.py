@@ -103,7 +103,8 @@ class AscendApex(Library):
     def build(self, name: str, weights: list[Tensor], settings: dict[str, Any]) -> Optimizer:
         from apex import amp
 
-        optimizer = super().build(name, weights, settings)
+        # It silently passes over a tensor that does not require a gradient.
+        optimizer = super().build(name, [weight.requires_grad_() for weight in weights], settings)
         # It steps only after amp.initialize. Casting and scaling are xaccel's, so turn amp's off.
         # At a fixed scale of 1, amp.scale_loss does nothing and is not needed.
         zero_grad = torch.nn.Module.zero_grad

@@ -43,6 +43,9 @@ class NeedsAmp(FlatOptimizer):
         super().load_state_dict(state_dict)
         self.is_states_combined = False
 
+    def _taken(self, group: dict[str, Any]) -> list[torch.Tensor]:
+        return [parameter for parameter in super()._taken(group) if parameter.requires_grad]
+
     def get_optimizer_combined_params(self) -> list[torch.Tensor]:
         """The buffers that hold the weights."""
         return [block.weights for block in self._every_block()]
