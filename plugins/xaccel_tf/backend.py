@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from xaccel import Backend, Capabilities, EpochRunner, ShardedSampler
+from xaccel import Backend, Capabilities, ConfigError, EpochRunner, ShardedSampler
 from xaccel.plugin import Engine, HostTensor, RandomSource, Recipe, Request, Weights, tree
 from xaccel_tf import host_group, internals, keras_optimizer, worker_pool
 from xaccel_tf.engine import TensorFlowEngine
@@ -25,6 +25,17 @@ _NARROWER = {"float64": "float32", "complex128": "complex64"}
 
 # Backends that differ only in precision draw from one stream.
 _traced_random = functools.cache(TracedRandom)
+_claims: list[str] = []
+
+
+def claim_process(name: str) -> None:
+    """Refuse a second device, since opening an NPU takes over all of TensorFlow in the process."""
+    if _claims and _claims[0] != name:
+        raise ConfigError(
+            f"This process has opened {_claims[0]}, and TensorFlow cannot also serve {name}. Use "
+            "another process for it."
+        )
+    _claims.append(name)
 
 
 class TensorFlowSampler(ShardedSampler):

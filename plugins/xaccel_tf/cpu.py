@@ -12,7 +12,7 @@ import tensorflow as tf
 from xaccel import Capabilities, ConfigError
 from xaccel.plugin import Cluster, Request
 from xaccel_tf import host_group, internals, rounding
-from xaccel_tf.backend import TensorFlowBackend
+from xaccel_tf.backend import TensorFlowBackend, claim_process
 
 # Far above the keys that TensorFlow's own strategies count up from. Every rank traces the same
 # collectives in the same order, so the counts agree.
@@ -23,6 +23,7 @@ _instance_keys = itertools.count(1 << 20)
 class CpuBackend(TensorFlowBackend):
     def __init__(self, request: Request) -> None:
         request.settle_options({})
+        claim_process(request.name)
         _open(request.cluster)
         super().__init__(request, "/device:CPU:0", Capabilities(accelerator=False))
 

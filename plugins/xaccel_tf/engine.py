@@ -66,7 +66,7 @@ class TensorFlowEngine(Engine):
         else:
             figures, added = self._add(batch)
             self._window.record(added)
-        return figures
+        return dict(figures)
 
     def apply(self) -> bool:
         applied, self._applied = self._applied, None
@@ -143,7 +143,13 @@ class TensorFlowEngine(Engine):
                     loss *= tf.math.divide_no_nan(1.0, tf.stop_gradient(count))
                 loss = loss if self._scaler is None else self._scaler.scale(loss)
             found = tape.gradient(loss, sources)
-        if not isinstance(self._recipe.loss, str) and not tf.get_static_value(count):
+        known_count = tf.get_static_value(count)
+        if known_count != 0 and all(gradient is None for gradient in found):
+            raise ConfigError(
+                "The loss has no gradient. Compute it from the model with TensorFlow's ops, and "
+                "check that some parameter is not frozen."
+            )
+        if not isinstance(self._recipe.loss, str) and not known_count:
             # The user's own total may be NaN where nothing was counted.
             found = [grads.kept_if(count > 0, gradient) for gradient in found]
         by_variable = dict(zip(map(id, sources), found))

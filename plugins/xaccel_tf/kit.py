@@ -12,7 +12,8 @@ from xaccel.testing import Kit
 from xaccel_tf.backend import TensorFlowBackend
 
 
-class _Weighted(tf.keras.layers.Layer):  # type: ignore[misc]
+# Keras names a layer after its class, and TensorFlow refuses a name with a leading underscore.
+class Weighted(tf.keras.layers.Layer):  # type: ignore[misc]
     def __init__(self, weight: Any, compute: Callable[[Any, Any], Any]) -> None:
         super().__init__()
         self.kernel = self.add_weight(name="kernel", shape=np.shape(weight), initializer="zeros")
@@ -23,7 +24,7 @@ class _Weighted(tf.keras.layers.Layer):  # type: ignore[misc]
         return self._compute(inputs, self.kernel)
 
 
-class _Chain(tf.keras.layers.Layer):  # type: ignore[misc]
+class Chain(tf.keras.layers.Layer):  # type: ignore[misc]
     def __init__(self, parts: list[Any]) -> None:
         super().__init__()
         self.parts = parts
@@ -39,10 +40,10 @@ class TfKit(Kit):
     backend: TensorFlowBackend
 
     def linear(self, weight: Any) -> Any:
-        return _Weighted(weight, tf.matmul)
+        return Weighted(weight, tf.matmul)
 
     def embedding(self, table: Any) -> Any:
-        return _Weighted(table, lambda ids, rows: tf.gather(rows, ids))
+        return Weighted(table, lambda ids, rows: tf.gather(rows, ids))
 
     def dropout(self, rate: float) -> Any:
         return tf.keras.layers.Dropout(rate)
@@ -53,7 +54,7 @@ class TfKit(Kit):
         return layer
 
     def chain(self, first: Any, *layers: Any) -> Any:
-        return _Chain([first, *layers])
+        return Chain([first, *layers])
 
     def parts(self, chain: Any) -> list[Any]:
         return list(chain.parts)

@@ -6,14 +6,14 @@ import os
 import re
 from typing import Any
 
-import acl
+import acl  # type: ignore[import-not-found]
 import npu_device
 import tensorflow as tf
 
 from xaccel import BackendUnavailableError, Capabilities, ConfigError
 from xaccel.plugin import Cluster, Request, flag
 from xaccel_tf import host_group, internals
-from xaccel_tf.backend import TensorFlowBackend
+from xaccel_tf.backend import TensorFlowBackend, claim_process
 from xaccel_tf.tracing import Traced
 
 # The compiler's default on the first generation turns float32 into float16, so one is always set.
@@ -38,6 +38,7 @@ class NpuBackend(TensorFlowBackend):
                 f"adapter would ignore {settings}. Use one get_backend call for the process."
             )
         if NpuBackend._opened is None:
+            claim_process(request.name)
             _open(request.cluster, *settings)
             NpuBackend._opened = settings
         handle = npu_device.open(request.cluster.local_rank)

@@ -90,6 +90,7 @@ class ParamGroup(dict[str, Any]):
         for place, (parameter, gradient) in enumerate(zip(self["params"], gradients)):
             if gradient is None:
                 continue
+            target: Whole
             if self["lazy"] and is_sparse(gradient):
                 gradient = coalesced(gradient)
                 target, gradient = Rows(parameter, gradient.indices), gradient.values

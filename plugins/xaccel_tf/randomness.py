@@ -7,6 +7,7 @@ tracked by the seeds that they are given, and traced ones are replaced by statel
 from __future__ import annotations
 
 import random
+import secrets
 from typing import Any, ClassVar
 
 import tensorflow as tf
@@ -62,25 +63,34 @@ class TracedRandom(RandomSource):
     """What a runner's step draws from: a key, and a count of the draws so far."""
 
     def __init__(self) -> None:
-        key = random.SystemRandom().getrandbits(32)
-        self._state = tf.Variable([key, 0], dtype=tf.int64, trainable=False)
+        self._state = tf.Variable([0, 0], dtype=tf.int64, trainable=False)
+        self._has_key = False
 
     def seed(self, seed: int) -> None:
         self.set_state((seed, 0))
         internals.forget_kernels()
 
     def get_state(self) -> Any:
-        return tuple(self._state.numpy().tolist())
+        return tuple(self._keyed_state().numpy().tolist())
 
     def set_state(self, state: Any) -> None:
         self._state.assign(list(state))
+        self._has_key = True
 
     def rewrite(self, op: Any) -> Any:
         """The stateless twin of a random op, or None for any other."""
         if op.type not in _STATELESS:
             return None
         output = op.outputs[0]
-        seed = self._state.assign_add([0, 1])
+        seed = self._keyed_state().assign_add([0, 1])
         drawn = _STATELESS[op.type](*op.inputs, seed=seed, dtype=output.dtype)
         drawn.set_shape(output.shape)
         return drawn
+
+    def _keyed_state(self) -> Any:
+        """Without `backend.seed`, the key follows `tf.random.set_seed`, or else chance."""
+        if not self._has_key:
+            seed, _ = internals.eager_seeds()
+            with tf.init_scope():
+                self.set_state((secrets.randbits(32) if seed is None else seed, 0))
+        return self._state

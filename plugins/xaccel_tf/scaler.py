@@ -75,9 +75,7 @@ class TensorFlowScaler(LossScaler):
     def _window(self, optimizers: list[Any], *, clips: bool) -> tuple[Window, Traced]:
         key = (clips, *((optimizer, stepper(optimizer).revision) for optimizer in optimizers))
         if key not in self._windows:
-            window = Window(
-                self.backend, optimizers, self.variable, self._limit if clips else None
-            )
+            window = Window(self.backend, optimizers, self.variable, self._limit if clips else None)
             add = functools.partial(window.trace_add, count=1.0)
             alone = self.backend.world_size == 1
             self._windows[key] = window, Traced(window.trace_update if alone else add)

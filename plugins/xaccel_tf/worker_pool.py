@@ -50,7 +50,7 @@ def iterate_in_worker(start: Callable[[], Iterator[Any]], prefetch: int) -> Iter
     pieces = map_in_workers(
         lambda _: list(itertools.islice(items(), 1)), itertools.count(), 1, prefetch
     )
-    return itertools.chain.from_iterable(itertools.takewhile(len, pieces))
+    return itertools.chain.from_iterable(itertools.takewhile(bool, pieces))
 
 
 def _start(function: Callable[[Any], Any]) -> None:

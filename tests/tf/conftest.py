@@ -52,24 +52,34 @@ def eager_ops():
 
 
 @pytest.fixture(scope="session")
-def observe(tmp_path_factory):
-    """Run a script under `xaccel run`, and return what each rank wrote to its JSON file.
+def launch():
+    """Call `xaccel run`, and return the finished process.
 
     TensorFlow's server listens on every interface, so where it can the job gets a network of its
     own that has only loopback.
     """
     works = shutil.which("unshare") and not subprocess.call([*LOOPBACK_ONLY, "true"])
 
-    def run(script, *flags, env=None):
-        folder = tmp_path_factory.mktemp("ranks")
-        command = [sys.executable, "-m", "xaccel", "run", *flags, str(script), str(folder)]
-        done = subprocess.run(
+    def run(*arguments, env=None):
+        command = [sys.executable, "-m", "xaccel", "run", *map(str, arguments)]
+        return subprocess.run(
             [*(LOOPBACK_ONLY if works else []), *command],
             env={**os.environ, **(env or {})},
             capture_output=True,
             text=True,
             timeout=600,
         )
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def observe(launch, tmp_path_factory):
+    """Launch a script, and return what each rank wrote to its JSON file."""
+
+    def run(script, *flags, env=None):
+        folder = tmp_path_factory.mktemp("ranks")
+        done = launch(*flags, script, folder, env=env)
         assert done.returncode == 0, done.stderr[-6000:]
         return [json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))]
 

@@ -41,3 +41,26 @@ def test_lazy_and_dense_rows_are_summed_over_the_ranks_from_rank_0s_weights(rank
 
 def test_a_variable_of_a_dtype_that_collectives_lack_is_shared_too(ranks):
     assert [rank["count"] for rank in ranks] == [7, 7]
+
+
+def test_a_rank_that_fails_ends_the_job_while_the_others_wait(launch, tmp_path):
+    script = tmp_path / "fails.py"
+    script.write_text(
+        "import xaccel\n"
+        "backend = xaccel.get_backend()\n"
+        "if backend.rank == 1:\n"
+        "    raise ValueError('rank one broke')\n"
+        "backend.all_reduce(1)\n"
+    )
+    done = launch("-n", "2", "--backend", "tf-cpu", script)
+    assert done.returncode != 0
+    assert "rank one broke" in "\n".join(done.stderr.splitlines()[-5:])
+
+
+def test_the_example_learns_on_two_ranks(launch):
+    example = Path(__file__).parents[2] / "examples" / "one_script.py"
+    done = launch("-n", "2", "--backend", "tf-cpu", example, "--model", "embedding")
+    assert done.returncode == 0, done.stderr
+    *updates, accuracy = (float(line.split()[-1]) for line in done.stdout.splitlines())
+    assert len(updates) == 20
+    assert accuracy > 0.7

@@ -100,6 +100,34 @@ def test_an_error_in_the_step_keeps_its_type(backend):
         train(backend, scalar(), step, [np.ones(1)])
 
 
+def test_a_loss_without_a_gradient_is_refused(backend):
+    with pytest.raises(xaccel.ConfigError, match="no gradient"):
+        train(backend, scalar(), lambda model, _: tf.stop_gradient(model.w), [np.ones(1)])
+
+
+def test_a_module_that_holds_keras_layers_resumes_exactly(backend, tmp_path):
+    class Mixed(tf.Module):
+        def __init__(self):
+            self.gain = tf.Variable(1.0)
+            self.parts = [classifier(), tf.keras.layers.Dropout(0.5)]
+
+        def __call__(self, x, training):
+            return self.parts[1](self.gain * self.parts[0](x), training=training)
+
+    def runner():
+        model = Mixed()
+        optimizer = backend.optimizers.create("adam", model, lr=0.1)
+        assert len(optimizer.param_groups[0]["params"]) == 3
+        return backend.runner(model, optimizer, loss="cross_entropy")
+
+    first, second, loader = runner(), runner(), backend.loader(DATA, batch_size=11)
+    first.train_epoch(loader)
+    first.save(tmp_path / "saved")
+    expected = first.train_epoch(loader).loss
+    second.load(tmp_path / "saved")
+    assert second.train_epoch(loader).loss == expected
+
+
 def test_a_tf_data_dataset_and_a_samplers_dataset_serve_as_loaders(backend):
     sampler, model = backend.sampler(5, shuffle=True), scalar()
     passes = [list(sampler.as_dataset().as_numpy_iterator()) for _ in range(2)]

@@ -1,6 +1,7 @@
 """Opens tf-npu:saturating in ways right and wrong, and writes what it saw to FOLDER/0.json."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -35,6 +36,9 @@ backend = xaccel.get_backend(precision="auto", options=options)
 seen["precision"] = backend.precision
 seen["options"] = npu_device.global_options().as_dict()
 seen["reopening"] = refusal(xaccel.get_backend, precision="fp32", options=options)
+del os.environ["XACCEL_SIMULATE"]
+os.environ.pop("XACCEL_BACKEND_FORCED", None)
+seen["second device"] = refusal(xaccel.get_backend, "tf-cpu")
 seen["early optimizer"] = refusal(backend.optimizers.create, "sgd", early, lr=1)
 seen["early runner"] = refusal(backend.runner, early, loss="mse")
 
