@@ -48,12 +48,11 @@ class RunContents:
 
     def saved_updates(self, snapshot: Snapshot) -> int:
         """How far the run in a checkpoint had come."""
-        if "progress" not in objects.saved_names(snapshot):
-            raise CheckpointError("No runner saved this checkpoint. Load it with backend.load.")
+        self._names(snapshot)
         return int(snapshot.state["objects"]["progress"]["updates"])
 
     def restore(self, snapshot: Snapshot) -> None:
-        saved = objects.saved_names(snapshot)
+        saved = self._names(snapshot)
         unused = sorted(saved - self._required.keys() - self._optional.keys())
         lost = [name for name in unused if name.startswith(("optimizer", "scheduler"))]
         if lost and self._trains:
@@ -68,3 +67,9 @@ class RunContents:
         wanted = {name: thing for name, thing in self._optional.items() if name in saved}
         self._settle()
         objects.restore(self.backend, snapshot, {**wanted, **self._required}, notices)
+
+    def _names(self, snapshot: Snapshot) -> set[str]:
+        names = objects.saved_names(snapshot)
+        if "progress" not in names:
+            raise CheckpointError("No runner saved this checkpoint. Load it with backend.load.")
+        return names

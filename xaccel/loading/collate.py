@@ -25,14 +25,14 @@ class Collate:
         first = column[0]
         if isinstance(first, (str, bytes)):
             return column
-        if isinstance(first, (bool, int, float, np.generic)):
+        if all(isinstance(item, (bool, int, float, np.generic)) for item in column):
             return np.array(column)
-        if not hasattr(first, "shape"):
+        if not any(hasattr(item, "shape") for item in column):
             return None if all(item is None for item in column) else column
         for item in column:
-            if getattr(item, "shape", None) != first.shape:
+            if not hasattr(first, "shape") or getattr(item, "shape", None) != first.shape:
                 raise DataError(
-                    f"Samples of shape {tuple(first.shape)} and {tuple(np.shape(item))} cannot be "
+                    f"Samples of shape {tuple(np.shape(first))} and {tuple(np.shape(item))} cannot be "
                     "stacked. Pass the loader a collate function that pads them."
                 )
         return np.stack(column) if isinstance(first, np.ndarray) else self.stack_tensors(column)

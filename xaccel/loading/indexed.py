@@ -53,7 +53,8 @@ class IndexedLoader(Loader):
 
     def _read(self, start: Cursor, purpose: Purpose) -> Iterator[tuple[Any, Cursor]]:
         epoch, position, sharding = start.epoch, start.position, self._sharding
-        self._reader.set_epoch(epoch)
+        if purpose in ("own loop", "train"):
+            self._reader.set_epoch(epoch)
         if purpose != "own loop" and self._backend.world_size > 1:
             self._compare_ranks(epoch)
         size = self._reader.size if purpose == "predict" else self._length(epoch)

@@ -91,8 +91,8 @@ class Loader(ABC):
         self._cursor = self._start
 
     def survey(self, purpose: Purpose) -> Iterator[Any]:
-        """A whole pass that leaves the cursor where it is."""
-        return (batch for batch, _ in self._delivered(Cursor(self.epoch), purpose))
+        """A whole pass, the same every time, that leaves the cursor where it is."""
+        return (batch for batch, _ in self._delivered(Cursor(0), purpose))
 
     def state_at(self, cursor: Cursor) -> dict[str, Any]:
         """The state that continues from `cursor`."""

@@ -1,0 +1,286 @@
+import os
+import signal
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+from torch.optim import lr_scheduler, swa_utils
+from torch.utils.data import DataLoader
+
+import xaccel
+from xaccel import storage
+
+X = np.linspace(-1, 1, 24, dtype=np.float32).reshape(12, 2)
+
+
+class Augmented:
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return torch.from_numpy(X[index]) + torch.randn(2), torch.from_numpy(X[index])
+
+
+class At(xaccel.Callback):
+    def __init__(self, update, action):
+        self.update, self.action = update, action
+
+    def on_update(self, runner):
+        if runner.updates == self.update:
+            self.action(runner)
+
+
+def net():
+    return nn.Sequential(nn.Linear(2, 8), nn.Dropout(0.2), nn.Linear(8, 2))
+
+
+@pytest.fixture
+def make(backend):
+    def make(name="adam", seed=0, model=net, create=None, **options):
+        backend.seed(seed)
+        model = model()
+        optimizer = backend.optimizers.create(name, model, **{"lr": 0.01, **(create or {})})
+        return backend.runner(model, optimizer, loss="mse", **options)
+
+    return make
+
+
+@pytest.fixture
+def loader(backend):
+    return backend.loader((X, X), batch_size=4, shuffle=True, seed=0)
+
+
+def assert_identical(one, other):
+    torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("stop", [2, 3, 4])
+def test_a_shuffled_data_loader_with_augmentation_resumes_identically(
+    make, tmp_path, workers, stop
+):
+    def fit(seed, updates, folder):
+        runner, loader = make(seed=seed), DataLoader(Augmented(), 4, True, num_workers=workers)
+        runner.fit(loader, updates=updates, checkpoints=xaccel.Checkpoints(tmp_path / folder))
+        return runner.model
+
+    fit(0, stop, "broken")
+    assert_identical(fit(1, 7, "broken"), fit(0, 7, "unbroken"))
+
+
+@pytest.mark.parametrize("every", [None, 2])
+def test_a_crash_at_any_update_resumes_to_the_same_history(backend, loader, tmp_path, every):
+    def fit(folder, crash_at=None):
+        backend.seed(0)
+        model = net()
+        optimizer = torch.optim.NAdam(model.parameters())
+        average = swa_utils.AveragedModel(model)
+        pairs = [
+            (lr_scheduler.MultiStepLR(optimizer, [2, 5]), "update"),
+            (lr_scheduler.ExponentialLR(optimizer, 0.5), "epoch"),
+        ]
+
+        class Averaging(xaccel.Callback):
+            def on_update(self, runner):
+                average.update_parameters(model)
+
+        runner = backend.runner(
+            model,
+            optimizer,
+            loss="mse",
+            schedulers=pairs,
+            extras={"average": average},
+            callbacks=[Averaging(), At(crash_at, lambda runner: 1 / 0)],
+        )
+        checkpoints = xaccel.Checkpoints(tmp_path / folder, every=1, keep=None)
+        history = runner.fit(
+            loader, loader, epochs=3, evaluate_every=every, checkpoints=checkpoints
+        )
+        return average, [(r.epoch, r.loss, r.samples, r.updates, r.valid.loss) for r in history]
+
+    average, history = fit("unbroken")
+    # Every checkpoint that the run wrote, those before an evaluation or an epoch's end included.
+    for saved in (tmp_path / "unbroken").glob("checkpoint-*"):
+        (tmp_path / saved.name).mkdir()
+        saved.rename(tmp_path / saved.name / saved.name)
+        resumed_average, resumed_history = fit(saved.name)
+        assert resumed_history == history
+        assert_identical(resumed_average, average)
+    with pytest.raises(ZeroDivisionError):
+        fit("crashed", crash_at=5)
+    assert fit("crashed")[1] == history
+
+
+def test_shared_and_bf16_weights_load_without_xaccel(backend, tmp_path):
+    def tied():
+        model = nn.Sequential(nn.Embedding(3, 3), nn.Linear(3, 3), nn.BatchNorm1d(3))
+        model[1].weight = model[0].weight
+        return model.bfloat16()
+
+    saved, ours, theirs = tied(), tied(), tied()
+    backend.save(tmp_path / "c", {"net": torch.compile(saved)})
+    backend.load(tmp_path / "c", {"net": ours})
+    theirs.load_state_dict(safetensors.torch.load_file(tmp_path / "c" / "model.safetensors"))
+    assert_identical(ours, saved)
+    assert_identical(theirs, saved)
+    assert ours[1].weight is ours[0].weight
+    assert {path.suffix for path in (tmp_path / "c").iterdir()} == {".json", ".safetensors"}
+
+
+@pytest.mark.parametrize("name", ["sgd", "adamw", "adagrad"])
+def test_state_moves_between_implementations_and_layouts(make, tmp_path, name):
+    def run(implementation, layout):
+        def conv():
+            return nn.Conv2d(2, 2, 2).to(memory_format=layout)
+
+        momentum = {"momentum": 0.9} if name == "sgd" else {}
+        return make(name, model=conv, create={"implementation": implementation, **momentum})
+
+    first, second = run("plain", torch.contiguous_format), run("fused", torch.channels_last)
+    batches = [(torch.randn(2, 2, 3, 3), torch.randn(2, 2, 2, 2))] * 3
+    first.train_epoch(batches)
+    first.save(tmp_path / "c")
+    second.load(tmp_path / "c")
+    for runner in (first, second):
+        runner.train_epoch(batches)
+    assert second.optimizers[0].param_groups[0]["fused"]
+    torch.testing.assert_close(
+        first.model.state_dict(), second.model.state_dict(), rtol=0, atol=1e-6
+    )
+
+
+def test_what_cannot_carry_over_gets_one_notice(backend, make, loader, tmp_path, caplog):
+    first = make(scaler=backend.loss_scaler())
+    first.train_epoch(loader)
+    first.save(tmp_path / "c")
+    second = make(create={"lr": 0.5}, callbacks=[xaccel.callbacks.EarlyStopping()])
+    second.load(tmp_path / "c")
+    (record,) = caplog.records
+    for text in ("'scaler'", "EarlyStopping", "saved lr of 0.01, not 0.5"):
+        assert text in record.getMessage()
+
+
+def test_an_extra_that_refuses_its_state_undoes_the_whole_load(backend, make, loader, tmp_path):
+    class Picky:
+        def __init__(self, kind):
+            self.kind = kind
+
+        def state_dict(self):
+            return {"kind": self.kind}
+
+        def load_state_dict(self, state):
+            if state["kind"] != self.kind:
+                raise ValueError("another kind")
+
+    first = make(extras={"picky": Picky("a")}, scaler=backend.loss_scaler(2))
+    first.train_epoch(loader)
+    first.save(tmp_path / "c")
+    second = make(seed=1, extras={"picky": Picky("b")}, scaler=backend.loss_scaler(8))
+    with pytest.raises(xaccel.CheckpointError, match=r"picky.*another kind"):
+        second.load(tmp_path / "c")
+    assert (second.updates, second.scaler.value, second.optimizers[0].state) == (0, 8, {})
+    assert_identical(second.model, make(seed=1).model)
+
+
+def test_a_runner_without_an_optimizer_loads_the_weights_to_evaluate(
+    backend, make, loader, tmp_path
+):
+    trained = make()
+    trained.fit(loader, epochs=1, checkpoints=xaccel.Checkpoints(tmp_path))
+    judge = backend.runner(net(), loss="mse")
+    judge.load(tmp_path)
+    assert judge.evaluate(loader).loss == trained.evaluate(loader).loss
+
+
+def test_a_missing_folder_or_name_is_named(backend, tmp_path):
+    with pytest.raises(xaccel.CheckpointError, match="nowhere"):
+        backend.load(tmp_path / "nowhere", {"model": net()})
+    backend.save(tmp_path / "c", {"model": net()})
+    with pytest.raises(xaccel.CheckpointError, match=r"no model called 'net'.*holds: model"):
+        backend.load(tmp_path / "c", {"net": net()})
+    with pytest.raises(xaccel.CheckpointError, match="No runner saved"):
+        backend.runner(net()).load(tmp_path / "c")
+
+
+def test_sigterm_finishes_the_update_saves_and_exits(make, loader, tmp_path):
+    handler = signal.getsignal(signal.SIGTERM)
+    runner = make(callbacks=[At(2, lambda runner: os.kill(os.getpid(), signal.SIGTERM))])
+    with pytest.raises(SystemExit) as stopped:
+        runner.fit(loader, epochs=5, checkpoints=xaccel.Checkpoints(tmp_path))
+    assert (stopped.value.code, signal.getsignal(signal.SIGTERM)) == (143, handler)
+    resumed = make()
+    resumed.load(tmp_path)
+    assert resumed.updates == 2
+
+
+def test_a_failed_background_save_is_raised(make, loader, tmp_path, monkeypatch):
+    def full_disk(descriptor):
+        raise OSError(28, "No space left on device")
+
+    runner = make(callbacks=[At(4, lambda runner: monkeypatch.setattr(os, "fsync", full_disk))])
+    with pytest.raises(xaccel.CheckpointError, match="No space left"):
+        runner.fit(loader, epochs=50, checkpoints=xaccel.Checkpoints(tmp_path, every=4))
+    assert runner.epoch < 3
+
+
+def test_two_runs_cannot_share_a_folder(make, loader, tmp_path):
+    def second_run(runner):
+        make().fit(loader, epochs=1, checkpoints=xaccel.Checkpoints(tmp_path))
+
+    with pytest.raises(xaccel.CheckpointError, match=str(tmp_path)):
+        make(callbacks=[At(1, second_run)]).fit(
+            loader, epochs=1, checkpoints=xaccel.Checkpoints(tmp_path)
+        )
+
+
+def test_a_runner_that_is_ahead_of_its_folder_loses_nothing(make, loader, tmp_path):
+    runner, checkpoints = make(), xaccel.Checkpoints(tmp_path)
+    runner.fit(loader, epochs=1, checkpoints=checkpoints)
+    runner.train_epoch(loader)
+    assert len(runner.fit(loader, epochs=2, checkpoints=checkpoints)) == 2
+    assert storage.Series(tmp_path, None).newest_first()[0].name.endswith("update-6")
+
+
+def test_writing_and_reading_make_no_second_copy(backend, tmp_path):
+    model = nn.Embedding(10**6, 8)  # tracemalloc sees NumPy's copies, and not the one in torch.
+    tracemalloc.start()
+    backend.save(tmp_path / "c", {"model": model})
+    saving = tracemalloc.get_traced_memory()[1]
+    backend.load(tmp_path / "c", {"model": model})
+    loading = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert saving < 0.25 * model.weight.nbytes
+    assert loading < 1.25 * model.weight.nbytes
+
+
+def first_format_run(backend):
+    """The run in the fixture, which every release must continue. Never change either."""
+    model = nn.Linear(2, 2)
+    with torch.no_grad():
+        model.weight.copy_(torch.tensor([[0.5, -0.5], [0.25, 1.0]]))
+        model.bias.zero_()
+    schedule = xaccel.schedules.cosine(9, per="update")
+    optimizer = backend.optimizers.create("adamw", model, lr=0.1, schedule=schedule)
+    return backend.runner(
+        model,
+        optimizer,
+        loss="mse",
+        metrics=["mae"],
+        scaler=backend.loss_scaler(512, growth_interval=3),
+        callbacks=[xaccel.callbacks.EarlyStopping()],
+    )
+
+
+def test_the_first_formats_checkpoint_continues(backend, loader):
+    unbroken, resumed = first_format_run(backend), first_format_run(backend)
+    resumed.load(Path(__file__).parent / "fixtures" / "format-1")
+    assert (resumed.epoch, resumed.updates, resumed.scaler.value) == (1, 4, 1024)
+    expected, found = (runner.fit(loader, loader, epochs=3) for runner in (unbroken, resumed))
+    assert [r.loss for r in found] == pytest.approx([r.loss for r in expected], abs=1e-6)
+    torch.testing.assert_close(
+        resumed.model.state_dict(), unbroken.model.state_dict(), rtol=0, atol=1e-6
+    )

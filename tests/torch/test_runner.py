@@ -1,0 +1,216 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader, TensorDataset
+
+import xaccel
+
+
+@pytest.fixture
+def batches(backend):
+    return [(torch.randn(8, 4), torch.randint(3, (8,))) for _ in range(4)]
+
+
+@pytest.fixture
+def model(backend):
+    return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 3))
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+
+def test_it_matches_a_plain_loop_with_torchs_loader_schedulers_and_clipping(
+    backend, model, batches
+):
+    loader = DataLoader(TensorDataset(*map(torch.cat, zip(*batches))), batch_size=8, shuffle=True)
+    twin = copy.deepcopy(model)
+    ours, theirs = sgd(model), sgd(twin)
+    pairs = [
+        (lr_scheduler.ExponentialLR(ours, 0.9), "update"),
+        (lr_scheduler.StepLR(ours, 1), "epoch"),
+    ]
+    torch.manual_seed(1)
+    runner = backend.runner(model, ours, loss="cross_entropy", schedulers=pairs, clip_norm=0.5)
+    runner.fit(loader, epochs=2)
+
+    per_update, per_epoch = lr_scheduler.ExponentialLR(theirs, 0.9), lr_scheduler.StepLR(theirs, 1)
+    torch.manual_seed(1)
+    for _ in range(2):
+        for x, y in loader:
+            theirs.zero_grad()
+            functional.cross_entropy(twin(x), y).backward()
+            nn.utils.clip_grad_norm_(twin.parameters(), 0.5)
+            theirs.step()
+            per_update.step()
+        per_epoch.step()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=1e-6)
+
+
+def test_reduce_on_plateau_gets_the_validation_loss(backend, model, batches):
+    optimizer = sgd(model)
+    plateau = lr_scheduler.ReduceLROnPlateau(optimizer)
+    runner = backend.runner(model, optimizer, loss="cross_entropy", schedulers=[(plateau, "epoch")])
+    assert runner.fit(batches, batches[:1], epochs=1)[0].valid.loss == plateau.best
+
+
+def test_a_frozen_batch_norm_stays_frozen_through_evaluations(backend, model, batches):
+    model[1].eval()
+    backend.runner(model, sgd(model), loss="cross_entropy").fit(batches, batches, epochs=2)
+    assert model[1].num_batches_tracked == 0
+    assert [module.training for module in model] == [True, False, True, True]
+
+
+def test_a_model_that_arrives_in_eval_mode_trains_in_train_mode(backend, model, batches):
+    backend.runner(model.eval(), sgd(model), loss="cross_entropy").train_epoch(batches)
+    assert model[1].num_batches_tracked == 4
+
+
+def test_stale_gradients_are_not_applied_and_none_is_left(backend):
+    model = nn.Linear(1, 1)
+    before = model.weight.item()
+    model.weight.grad = torch.full((1, 1), 100.0)
+    optimizer = torch.optim.SGD([model.weight], lr=1)
+    backend.runner(model, optimizer, lambda m, x: m(x).mean()).train_epoch([torch.ones(1, 1)])
+    assert model.weight.item() == pytest.approx(before - 1)
+    assert (model.weight.grad, model.bias.grad) == (None, None)
+
+
+def test_a_metric_that_is_a_parameter_is_read_before_the_update(backend):
+    model = nn.ParameterList([nn.Parameter(torch.tensor(0.0))])
+    runner = backend.runner(
+        model, torch.optim.SGD(model, lr=1), lambda m, x: {"loss": m[0], "w": m[0], "n": 3}
+    )
+    result = runner.train_epoch([torch.ones(1)] * 600)
+    assert (result.loss, result.metrics) == (-299.5, {"w": -299.5, "n": 3})
+
+
+def test_a_float_sum_keeps_counting_past_float32(backend):
+    runner = backend.runner(nn.Linear(1, 1), step=lambda m, x: {"loss": 0, "n": xaccel.Sum(x)})
+    result = runner.evaluate([torch.tensor([2.0**24]), *[torch.ones(1)] * 101])
+    assert result.metrics["n"].tolist() == [2**24 + 101]
+
+
+def test_the_hugging_face_pattern_survives_a_batch_without_tokens(backend):
+    def step(model, batch):
+        count = (batch[1] != -100).sum()
+        return xaccel.Mean(functional.cross_entropy(model(batch[0]), batch[1]) * count, count)
+
+    model = nn.Linear(1, 2)
+    empty, full = (torch.ones(1, 1), torch.tensor([-100])), (torch.ones(1, 1), torch.tensor([1]))
+    expected = functional.cross_entropy(model(full[0]), full[1]).item()
+    result = backend.runner(model, sgd(model), step, accumulate=2).train_epoch([empty, full])
+    assert result.loss == pytest.approx(expected)
+    assert model.weight.isfinite().all()
+
+
+def test_compile_runs_the_step_through_the_compiler(backend, batches):
+    def step(model, batch):
+        compiled = float(torch.compiler.is_compiling())
+        return {"loss": functional.cross_entropy(model(batch[0]), batch[1]), "compiled": compiled}
+
+    model = nn.Linear(4, 3)
+    twin = copy.deepcopy(model)
+    assert backend.runner(model, sgd(model), step, compile=True).train_epoch(batches).metrics == {
+        "compiled": 1
+    }
+    assert backend.runner(twin, sgd(twin), step).train_epoch(batches).metrics == {"compiled": 0}
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=1e-6)
+
+
+def test_the_runner_may_choose_another_precision(backend):
+    runner = backend.runner(nn.Linear(1, 1), precision="bf16")
+    seen = []
+    runner.predict([torch.ones(1, 1)], lambda model, x: seen.append(model(x).dtype) or x)
+    assert seen == [torch.bfloat16]
+
+
+def test_predict_passes_a_dict_as_keywords_and_keeps_the_outputs_structure(backend):
+    class Model(nn.Module):
+        def forward(self, ids, mask):
+            return ids.float().max(1), {"masked": ids * mask, "absent": None}
+
+    ids = np.arange(10).reshape(5, 2)
+    loader = backend.loader({"mask": ids % 2, "ids": ids}, batch_size=2)
+    best, rest = backend.runner(Model()).predict(loader)
+    assert (best.values.tolist(), rest["absent"]) == ([1, 3, 5, 7, 9], None)
+    assert np.array_equal(rest["masked"], ids * (ids % 2))
+
+
+def test_predict_undoes_our_samplers_shuffle_inside_a_data_loader(backend):
+    x = torch.arange(9.0)
+    loader = DataLoader(x, batch_size=4, sampler=backend.sampler(x, shuffle=True))
+    assert backend.runner(nn.Identity()).predict(loader).tolist() == x.tolist()
+
+
+def test_the_runner_sets_the_epoch_of_a_data_loaders_sampler(backend):
+    x, seen = torch.arange(20.0), []
+    sampler = torch.utils.data.DistributedSampler(x, num_replicas=1, rank=0)
+    model = nn.Linear(1, 1)
+    runner = backend.runner(model, sgd(model), lambda m, b: seen.append(b.tolist()) or m.bias.sum())
+    runner.fit(DataLoader(x, batch_size=20, sampler=sampler), epochs=2)
+    assert sampler.epoch == 1
+    assert seen[0] != seen[1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "a step, or a loss"),
+        ({"loss": "mse", "step": lambda m, b: 0}, "not both"),
+        ({"step": "mse"}, "loss='mse'"),
+        ({"step": lambda m: 0}, r"\(model, batch\)"),
+        ({"step": lambda m, b: 0, "metrics": ["mae"]}, "metrics go with loss"),
+        ({"loss": "mse", "metrics": ["acuracy"]}, "Did you mean 'accuracy'"),
+        ({"loss": "mse", "metrics": [lambda o, t: o, lambda o, t: t]}, "Two figures"),
+        ({"loss": "mse", "accumulate": 0}, "accumulate"),
+        ({"loss": "mse", "clip_norm": float("nan")}, "clip_norm"),
+        ({"loss": "mse", "precision": "half"}, "precision"),
+        ({"loss": "mse", "scaler": torch.amp.GradScaler("cpu")}, "loss_scaler"),
+        ({"loss": "mse", "schedulers": [object()]}, "pairs"),
+        ({"loss": "mse", "extras": {"note": "text"}}, "state_dict"),
+        ({"loss": "mse", "callbacks": [print]}, "not a callback"),
+        ({"loss": "mse", "callbacks": [xaccel.Checkpoints("runs")]}, "checkpoints="),
+    ],
+)
+def test_bad_arguments_are_refused_before_training(backend, model, options, message):
+    with pytest.raises(xaccel.ConfigError, match=message):
+        backend.runner(model, sgd(model), **options)
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (lambda m, b: None, "returned None"),
+        (lambda m, b: (m(b[0]).sum(), 8), "a tuple"),
+        (lambda m, b: {"total": m(b[0]).sum()}, '"loss"'),
+        (lambda m, b: m(b[0]).sum().item(), "no gradient"),
+        (lambda m, b: xaccel.Mean(m(b[0]), 8), "scalar total"),
+        (lambda m, b: xaccel.Mean(m(b[0]).sum(), -1), "zero or more"),
+        (lambda m, b: xaccel.Sum(m(b[0]).sum()), "cannot be a Sum"),
+    ],
+)
+def test_a_bad_step_is_reported_before_any_update(backend, model, batches, step, message):
+    runner = backend.runner(model, sgd(model), step)
+    with pytest.raises(xaccel.ConfigError, match=message):
+        runner.train_epoch(batches)
+    assert runner.updates == 0
+
+
+def test_other_misuse_names_the_remedy(backend, model, batches):
+    runner = backend.runner(model, sgd(model), loss="cross_entropy")
+    with pytest.raises(xaccel.ConfigError, match="epochs or updates"):
+        runner.fit(batches)
+    with pytest.raises(xaccel.ConfigError, match=r"backend\.loader"):
+        runner.fit(batches[0], epochs=1)
+    with pytest.raises(xaccel.DataError, match="no batches"):
+        runner.evaluate([])
+    with pytest.raises(xaccel.DataError, match="last axis"):
+        runner.evaluate([(torch.ones(2, 4), torch.ones(2, 3))])
+    with pytest.raises(xaccel.ConfigError, match=r"model\.float"):
+        backend.runner(model.double())
