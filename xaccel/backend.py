@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -113,6 +114,14 @@ class Backend(BackendHooks):
         """`print`, on the main rank only."""
         if self.is_main:
             print(*values, **options)
+
+    def prepare(self, model: Any) -> Any:
+        """For your own loop: ready `model` for the device and the ranks. Call what it returns."""
+        raise ConfigError(f"{self.name} offers no prepare. Train with backend.runner.")
+
+    def autocast(self, precision: str | None = None) -> contextlib.AbstractContextManager[Any]:
+        """For your own loop: the scope for the forward pass and the loss."""
+        raise ConfigError(f"{self.name} offers no autocast. Train with backend.runner.")
 
     def loss_scaler(
         self,

@@ -72,6 +72,10 @@ class Loader(ABC):
         if empty and not start.position:
             raise self.empty_error()
 
+    if TYPE_CHECKING:  # A loader over a stream has no length, and must not seem to at run time.
+
+        def __len__(self) -> int: ...
+
     def state_dict(self) -> dict[str, Any]:
         """The epoch and the position, counting the batches consumed, not those read ahead."""
         return self.state_at(self._cursor)
