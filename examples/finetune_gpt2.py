@@ -76,7 +76,8 @@ def main() -> None:
     backend = xaccel.get_backend(framework="torch", precision=args.precision)
     backend.seed(0)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    model = AutoModelForCausalLM.from_pretrained(args.model).float()
+    # Left to itself, transformers may download kernels and swap them in, on some devices only.
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_kernels=False)
     if not 0 < args.length <= model.config.max_position_embeddings:
         parser.error(f"--length must be from 1 to {model.config.max_position_embeddings}.")
 

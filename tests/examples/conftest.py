@@ -4,6 +4,7 @@ import contextlib
 import importlib.metadata
 import io
 import json
+import os
 import random
 import re
 import runpy
@@ -105,7 +106,13 @@ def text(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def tiny_gpt2(backend, tmp_path_factory):
+def offline():
+    with mock.patch.dict(os.environ, HF_HUB_OFFLINE="1"):
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_gpt2(backend, offline, tmp_path_factory):
     """The function that saves a tiny GPT-2 over the ten digits, and returns its folder."""
     import tokenizers
     import transformers

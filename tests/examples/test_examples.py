@@ -45,8 +45,10 @@ def test_pronounce_learns_in_mixed_precision(run, backend, dictionary, tmp_path,
     few = tmp_path / "few.dict"
     few.write_bytes(b"\n".join(dictionary.read_bytes().splitlines()[:160]))
     options = ("--batch-size", 16, "--precision", precision)
-    first, last = run("pronounce", few, *SMALL_TRANSFORMER, *options).figures("train loss")
+    printed = run("pronounce", few, *SMALL_TRANSFORMER, *options)
+    first, last = printed.figures("train loss")
     assert last < 0.8 * first
+    assert printed.figures("valid loss")[-1] < first
 
 
 def test_pronounce_reads_first_pronunciations_without_stress_or_comments(example, tmp_path):
@@ -148,7 +150,7 @@ def test_gpt2s_loss_over_padded_batches_is_the_models_own_on_each_piece(
     names, folder = example("finetune_gpt2"), tiny_gpt2(0.0)
     pieces = names["tokenize"](["1 2 3 4 5", "7"], AutoTokenizer.from_pretrained(folder), 4)
     assert [piece.tolist() for piece in pieces] == [[10, 1, 2, 3, 4], [4, 5, 10], [10, 7, 10]]
-    model = AutoModelForCausalLM.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder, use_kernels=False)
     own = [model(piece[None], labels=piece[None]).loss.item() for piece in pieces]
     loader = backend.loader(pieces, batch_size=2, collate=names["pad"])
     loss = backend.runner(model, step=names["step"]).evaluate(loader).loss
