@@ -51,7 +51,7 @@ def embedding(random):
     layers = [
         keras.Input((6,), dtype="int32"),
         keras.layers.Embedding(WORDS, 8),
-        keras.layers.GlobalAveragePooling1D(),
+        keras.layers.Flatten(),
         keras.layers.Dense(CLASSES, kernel_regularizer=keras.regularizers.L2(1e-3)),
     ]
     return layers, words, labels

@@ -93,7 +93,10 @@ def _rmsprop(update: Update, gradient: Any) -> None:
     target, alpha = update.target, update.settings["alpha"]
     square = target.average(update.slots["square_avg"], tf.square(gradient), alpha)
     if update.settings["centered"]:
-        square -= tf.square(target.average(update.slots["grad_avg"], gradient, alpha))
+        # The subtraction magnifies any rounding, so the mean is moved exactly as torch moves it.
+        mean = target.read(update.slots["grad_avg"])
+        mean = target.write(update.slots["grad_avg"], mean + (1 - alpha) * (gradient - mean))
+        square -= tf.square(mean)
     _descend(update, gradient / (tf.sqrt(square) + update.settings["eps"]))
 
 

@@ -101,3 +101,5 @@ def test_a_run_continues_on_the_other_framework_with_its_optimizer(results, name
     )
     assert found["scale"] == expected["scale"] == 512 * 2**3
     np.testing.assert_allclose(found["weights"], expected["weights"], rtol=0, atol=1e-5)
+    # Keras 2.6 tracks the unbiased variance of a batch's 32 * 6 * 6 pixels, and Keras 3 the biased.
+    np.testing.assert_allclose(found["variances"], expected["variances"], rtol=1 / (32 * 36 - 1))

@@ -32,8 +32,12 @@ def trained(kind, path=None, *, updates):
 
 
 def ending(runner):
-    weights = np.concatenate([weight.ravel() for weight in runner.model.get_weights()])
-    return {"weights": weights.tolist(), "scale": runner.scaler.value}
+    found = {"weights": [], "variances": [], "scale": runner.scaler.value}
+    for weight in runner.model.weights:
+        found["variances" if "variance" in weight.name else "weights"] += (
+            weight.numpy().ravel().tolist()
+        )
+    return found
 
 
 def stepped(case):
