@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import importlib
 import random
 
 import pytest
@@ -319,6 +320,17 @@ def test_two_parameters_in_the_same_memory_are_refused(make_twins):
     twins = make_twins(lambda tensors: [tensors[0], tensors[0]])
     with pytest.raises(xaccel.ConfigError, match="share memory"):
         twins.step()
+
+
+def test_an_unguarded_optimizer_of_ascends_is_refused(npu, implementation):
+    library = {"vendor": "torch_npu.optim", "apex": "apex.optimizers"}[implementation]
+    model = nn.Linear(1, 1).to(npu.device)
+    unguarded = importlib.import_module(library).NpuFusedSGD(model.parameters(), lr=0.1)
+    with pytest.raises(xaccel.ConfigError, match="reuse its first gradient"):
+        npu.runner(model, unguarded, loss="mse")
+    model.weight.sum().backward()
+    with pytest.raises(xaccel.ConfigError, match="reuse its first gradient"):
+        npu.loss_scaler().step(unguarded)
 
 
 def test_other_models_keep_torchs_zero_grad(twins):

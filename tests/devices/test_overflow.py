@@ -29,6 +29,16 @@ def test_an_overflow_in_the_backward_pass_skips_the_update(backend, name):
     assert weight.item() == pytest.approx(-49 if name == "sgd" else 0.5)
 
 
+def test_a_fused_adamw_of_your_own_is_unscaled_and_skipped(backend):
+    weight = nn.Parameter(torch.ones(1, device=backend.device))
+    optimizer = torch.optim.AdamW([weight], lr=0.5, eps=100.0, weight_decay=0.0, fused=True)
+    scaler = backend.loss_scaler(1024.0)
+    for expected in (1, 1 - 0.5 * 100 / (100 + 100)):
+        scaler.scale(half_product(weight, 100)).backward()
+        scaler.step(optimizer)
+        assert weight.item() == pytest.approx(expected)
+
+
 def test_an_overflow_before_the_window_costs_no_update(backend):
     weight = nn.Parameter(torch.ones(1))
     optimizer, scaler = backend.optimizers.create("sgd", [weight], lr=1), backend.loss_scaler(2.0)

@@ -19,6 +19,7 @@ from xaccel_torch.optimizers.libraries import AscendApex, TorchNpu
 
 _SWITCHES = {"jit_compile": False, "allow_internal_format": False, "allow_hf32": False}
 _COMPILERS = ("npu", "inductor", "npugraph_ex", "npugraphs")
+_FLAT_MARKS = ("is_fused_optimizer", "is_npu_fused_optimizer")  # torch_npu's, and apex's.
 _FOREACH_CHIPS = re.compile(
     r"Ascend(910B\d|910_9|9[2-9])"
 )  # A bare 910B is of the first generation.
@@ -29,6 +30,15 @@ class NpuOptimizers(TorchOptimizers):
         self, name: str, groups: list[Group], implementation: str
     ) -> tuple[Any, str]:
         return delegate(TorchNpu() if implementation == "vendor" else AscendApex(), name, groups)
+
+    def parameters(self, optimizer: Any) -> list[list[Any]]:
+        if any(getattr(optimizer, mark, False) for mark in _FLAT_MARKS):
+            raise xaccel.ConfigError(
+                f"{type(optimizer).__name__} would reuse its first gradient for ever, since xaccel "
+                "drops the gradients after each update. Make the optimizer with backend.optimizers"
+                '.create(..., implementation="vendor") or "apex", or use one from torch.optim.'
+            )
+        return super().parameters(optimizer)
 
     def _fastest(self, obstacle: str | None) -> tuple[str, str]:
         chip = torch_npu.npu.get_device_name(self.backend.device)
