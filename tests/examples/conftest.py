@@ -43,10 +43,9 @@ def command_line(name, *arguments):
 
 @pytest.fixture(scope="session")
 def backend():
-    backend = xaccel.get_backend()
-    if backend.framework != "torch":
+    if xaccel.get_backend(precision="auto").framework != "torch":
         pytest.skip("the examples' models are torch's")
-    return backend
+    return xaccel.get_backend()
 
 
 @pytest.fixture(scope="session")

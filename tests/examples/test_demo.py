@@ -9,10 +9,16 @@ import xaccel
 from xaccel.cli import demo, main
 
 
-def test_the_last_line_is_an_accuracy_of_97_percent_on_a_fifth_of_the_digits(capsys):
+@pytest.fixture
+def selected():
+    """In the demo's precision, since tf-npu allows only one in a process."""
+    return xaccel.get_backend(precision="auto")
+
+
+def test_the_last_line_is_an_accuracy_of_97_percent_on_a_fifth_of_the_digits(selected, capsys):
     assert main(["demo"]) == 0
     printed = capsys.readouterr().out
-    assert f"1,437 handwritten digits, with {xaccel.get_backend().name}" in printed
+    assert f"1,437 handwritten digits, with {selected.name}" in printed
     assert "On 360 digits" in printed
     accuracy = float(re.fullmatch(r"accuracy ([01]\.\d+)", printed.splitlines()[-1])[1])
     assert accuracy >= 0.97
@@ -30,7 +36,7 @@ def test_without_scikit_learn_it_says_what_to_install(monkeypatch, capsys):
     assert "pip install scikit-learn" in capsys.readouterr().err
 
 
-def test_a_framework_without_a_demo_model_is_named(monkeypatch, capsys):
+def test_a_framework_without_a_demo_model_is_named(selected, monkeypatch, capsys):
     monkeypatch.setattr(demo, "entry_points", lambda group: [])
     assert main(["demo"]) == 1
-    assert f"demo model for {xaccel.get_backend().framework}" in capsys.readouterr().err
+    assert f"demo model for {selected.framework}" in capsys.readouterr().err
