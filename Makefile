@@ -1,0 +1,31 @@
+# Each target makes its own environment. They need Python 3.10 or later, for the pinned torch.
+PYTHON ?= python3
+ENVS ?=
+ARGS ?=
+
+# The matrix also needs Python 3.9 and 3.13. pyenv hides all but the selected version.
+ifneq ($(shell command -v pyenv),)
+export PYENV_VERSION := $(shell (pyenv version-name; pyenv versions --bare --skip-aliases) | paste -sd: -)
+endif
+
+.PHONY: demo test bench
+
+demo: .venv-demo/ready
+	.venv-demo/bin/xaccel demo
+
+test: .venv-tox/ready
+	.venv-tox/bin/tox run-parallel --parallel 2 --parallel-no-spinner $(if $(ENVS),-e $(ENVS))
+
+bench: .venv-tox/ready
+	.venv-tox/bin/tox run --notest -e tf-cpu
+	.venv-tox/bin/tox run -e bench -- $(ARGS)
+
+.venv-demo/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install --quiet torch==2.13.0 --editable ".[demo]"
+	touch $@
+
+.venv-tox/ready:
+	$(PYTHON) -m venv .venv-tox
+	.venv-tox/bin/pip install --quiet "tox==4.71.*"
+	touch $@
