@@ -1,0 +1,4 @@
+from xaccel.testing import conformance_tests
+
+# On the real device, leave out simulate.
+test_conformance = conformance_tests("torch-acme", simulate=True)
