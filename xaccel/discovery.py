@@ -27,7 +27,8 @@ class Registry:
 @functools.cache
 def discover() -> Registry:
     """Load every plugin in the entry-point group `xaccel`. This imports no framework."""
-    registry, owners = Registry(), {}
+    registry = Registry()
+    owners: dict[str, str] = {}
     for entry in entry_points("xaccel"):
         plugin = f"The plugin {entry.name} ({entry.value})"
         try:

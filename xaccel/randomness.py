@@ -48,7 +48,8 @@ class NumpyRandom(RandomSource):
         return (state[0], state[1].astype("<u4").tobytes(), *state[2:])
 
     def set_state(self, state: Any) -> None:
-        np.random.set_state((state[0], np.frombuffer(state[1], "<u4"), *state[2:]))
+        name, keys, position, has_gauss, gauss = state
+        np.random.set_state((name, np.frombuffer(keys, "<u4"), position, has_gauss, gauss))
 
 
 class Generators:

@@ -101,7 +101,7 @@ def plain(tree: Any) -> Any:
 def count_rows(batch: Any) -> int:
     """The samples in a batch: the length of its first array's leading axis."""
     if type(batch) is tuple and batch:
-        shape = getattr(batch[0], "shape", ())
+        shape: Sequence[int] = getattr(batch[0], "shape", ())
         if len(shape):
             return int(shape[0])
     found = list(leaves(batch))

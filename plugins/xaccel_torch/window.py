@@ -35,6 +35,7 @@ class Window:
     def weigh(self, count: Any, last: bool, parameters: list[Tensor]) -> Any:
         """Make room in the gradients for a batch, and return the multiplier of its total."""
         before, self._count = self._divisor, count if self._count is None else self._count + count
+        divisor: Any
         if last and self._backend.world_size > 1:
             divisor = self._mean_over_ranks()  # The mean, since the ranks' gradients are averaged.
         elif last or isinstance(self._count, Tensor):
@@ -52,6 +53,6 @@ class Window:
 
     def _mean_over_ranks(self) -> Tensor:
         backend = self._backend
-        count = torch.zeros((), device=backend.device, dtype=torch.float32) + self._count
+        count: Tensor = torch.zeros((), device=backend.device, dtype=torch.float32) + self._count
         dist.all_reduce(count, group=backend.groups.device)
         return count / backend.world_size

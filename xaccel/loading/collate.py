@@ -32,8 +32,8 @@ class Collate:
         for item in column:
             if not hasattr(first, "shape") or getattr(item, "shape", None) != first.shape:
                 raise DataError(
-                    f"Samples of shape {tuple(np.shape(first))} and {tuple(np.shape(item))} cannot be "
-                    "stacked. Pass the loader a collate function that pads them."
+                    f"Samples of shape {tuple(np.shape(first))} and {tuple(np.shape(item))} do not "
+                    "stack. Pass the loader a collate function that pads them."
                 )
         return np.stack(column) if isinstance(first, np.ndarray) else self.stack_tensors(column)
 

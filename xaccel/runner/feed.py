@@ -11,6 +11,8 @@ from xaccel.tree import count_rows
 if TYPE_CHECKING:
     from xaccel.backend import Backend
 
+_FRESH: Mapping[str, Any] = {"loader": None, "finished": False}
+
 
 class Feed:
     """The runner's place in its training data.
@@ -44,7 +46,7 @@ class Feed:
         loader = self._loader if source is self._source else adopt(self._backend, source)
         assert loader is not None
         under_way = self._saved is not None or self.cursor.position
-        state = self.state_dict() if under_way else {"loader": None, "finished": False}
+        state = self.state_dict() if under_way else _FRESH
         start = loader.cursor_from(state["loader"]) if state["loader"] else Cursor(epoch)
         self.begin(epoch)
         self._source, self._loader, self._saved = source, loader, None

@@ -20,7 +20,7 @@ class Mean(NamedTuple):
     """
 
     total: Any
-    count: Any  # type: ignore[assignment]
+    count: Any
 
 
 class Sum(NamedTuple):
@@ -33,7 +33,7 @@ class Average(NamedTuple):
     """For backends: a scalar that is already a mean over `count` things."""
 
     mean: Any
-    count: Any  # type: ignore[assignment]
+    count: Any
 
 
 Figure = Union[Mean, Sum, Average]
