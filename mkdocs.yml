@@ -1,0 +1,44 @@
+site_name: xaccel
+theme: readthedocs
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [., plugins]
+          options:
+            heading_level: 3
+            members_order: source
+            show_root_heading: true
+            show_source: false
+            docstring_options:
+              warn_missing_types: false
+markdown_extensions:
+  - pymdownx.superfences
+validation:
+  anchors: warn
+  omitted_files: warn
+nav:
+  - index.md
+  - Using xaccel:
+      - training.md
+      - precision.md
+      - optimizers.md
+      - data.md
+      - feature-specs.md
+      - many-devices.md
+      - launching.md
+      - checkpoints.md
+  - Hardware:
+      - ascend.md
+      - cuda.md
+      - tensorflow.md
+      - porting.md
+      - simulator.md
+  - Reference:
+      - reference.md
+      - checkpoint-format.md
+      - performance.md
+      - compatibility.md
+      - writing-a-backend.md
+      - architecture.md
