@@ -124,7 +124,7 @@ class TensorFlowBackend(Backend):
 
     def place(self, leaf: Any) -> Any:
         if isinstance(leaf, (np.ndarray, np.generic)):
-            if leaf.dtype.kind not in "biufc":
+            if leaf.dtype.kind not in "biufc" and leaf.dtype.name != "bfloat16":
                 return leaf
             if leaf.itemsize > 4 and leaf.dtype.kind in "fc":
                 leaf = leaf.astype(np.float32 if leaf.dtype.kind == "f" else np.complex64)

@@ -88,11 +88,13 @@ def rewriting(rewrite: Rewrite) -> Iterator[None]:
     def callback(
         op_type: str, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
     ) -> Any:
-        if graph is None or len(outputs) != 1:
+        if graph is None:
             return outputs
+        if len(outputs) != 1:
+            return list(outputs)  # It arrives as a tuple, but the op's caller expects a list.
         with _pause_tapes():
             replacement = rewrite(outputs[0].op)
-        return outputs if replacement is None else [replacement]
+        return [outputs[0] if replacement is None else replacement]
 
     op_callbacks.add_op_callback(callback)
     try:

@@ -33,7 +33,10 @@ OPTIMIZERS = [
     ("Adagrad", {}),
     ("Adagrad", {**DECAY, "lr_decay": 0.05, "initial_accumulator_value": 0.2, "eps": 1e-2}),
     ("RMSprop", {}),
-    ("RMSprop", {**DECAY, "alpha": 0.9, "eps": 1e-3, "momentum": 0.5, "centered": True}),
+    ("RMSprop", {**DECAY, "alpha": 0.9, "eps": 1e-3, "momentum": 0.5}),
+    # Decay would make the tiny gradient nearly constant. Centring then cancels most of its digits,
+    # and torch's own float32 result is 2e-5 from its float64 one.
+    ("RMSprop", {"alpha": 0.9, "momentum": 0.5, "centered": True, "maximize": True}),
 ]
 
 

@@ -128,6 +128,22 @@ def test_a_module_that_holds_keras_layers_resumes_exactly(backend, tmp_path):
     assert second.train_epoch(loader).loss == expected
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_recurrent_layers_train(backend, precision):
+    layers = tf.keras.layers
+    recurrent = [layers.GRU(4, return_sequences=True), layers.LSTM(4, recurrent_dropout=0.1)]
+    model = classifier(layers.Reshape((3, 1)), *recurrent)
+    optimizer = backend.optimizers.create("adam", model, lr=0.1)
+    runner = backend.runner(model, optimizer, loss="cross_entropy", precision=precision)
+    history = runner.fit(backend.loader((DATA[0], DATA[0][:, 2] > 0), batch_size=22), epochs=20)
+    assert history[-1].loss < 0.3
+
+
+def test_a_bfloat16_column_stays_a_tensor(backend):
+    (batch,) = backend.loader(tf.constant([1.5, 2.0], tf.bfloat16), batch_size=2)
+    assert (batch.dtype, backend.to_numpy(batch).tolist()) == (tf.bfloat16, [1.5, 2])
+
+
 def test_a_tf_data_dataset_and_a_samplers_dataset_serve_as_loaders(backend):
     sampler, model = backend.sampler(5, shuffle=True), scalar()
     passes = [list(sampler.as_dataset().as_numpy_iterator()) for _ in range(2)]

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import tape
 from tensorflow.python.framework import op_callbacks
@@ -31,7 +32,8 @@ class Compiler:
     def __init__(self, first_generation: bool) -> None:
         self.saturates = self.first_generation = first_generation
         self._cube_dtype: Any = None
-        self._status: Any = None
+        # Not a variable, since the gradient of a loop cannot capture one.
+        self._status = np.zeros(8, np.int32)
         self._flagging: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def configure(self, options: Mapping[str, Any]) -> None:
@@ -45,7 +47,6 @@ class Compiler:
         if bf16 and self.first_generation:
             raise RuntimeError(f"this chip has no bfloat16, which {mode} needs")
         self._cube_dtype = None if mode in _FULL_MODES else tf.bfloat16 if bf16 else tf.float16
-        self._status = tf.Variable(tf.zeros(8, tf.int32), trainable=False)
 
     def start(self) -> None:
         """Compile every function that is traced from now on."""
@@ -58,10 +59,10 @@ class Compiler:
                 "NpuGetFloatStatusV2 has no inputs, so on the device it could run before the ops "
                 "that overflow. Put it under tf.control_dependencies."
             )
-        return self._status.read_value()
+        return tf.ensure_shape(tf.numpy_function(self._status.copy, [], tf.int32), [8])
 
     def npu_clear_float_status_v2(self) -> Any:
-        return self._status.assign(tf.zeros(8, tf.int32), read_value=False)
+        return tf.numpy_function(lambda: self._status.fill(0), [], [])
 
     def _compile(
         self,
@@ -72,6 +73,9 @@ class Compiler:
         op_name: Any = None,
         graph: Any = None,
     ) -> Any:
+        if graph is None:
+            return outputs
+        outputs = list(outputs)  # It arrives as a tuple, but the op's caller expects a list.
         if not _on_device(graph):
             return outputs
         lacked = (*_LACKED, tf.bfloat16) if self.first_generation else _LACKED
@@ -98,10 +102,14 @@ class Compiler:
         if not self.saturates or tensor.dtype != tf.float16:
             return tensor
         finite, largest = tf.math.is_finite(tensor), tf.constant(tf.float16.max, tf.float16)
-        overflowed = tf.cast(~tf.reduce_all(finite), tf.int32)
-        self._status.assign_add(tf.one_hot(0, 8, overflowed, 0), read_value=False)
         self._flagging.add(tensor.graph)
-        return tf.where(finite, tensor, tf.where(tensor < 0, -largest, largest))
+        with tf.control_dependencies([tf.numpy_function(self._flag, [finite], tf.bool)]):
+            return tf.where(finite, tensor, tf.where(tensor < 0, -largest, largest))
+
+    def _flag(self, finite: Any) -> bool:
+        if not np.all(finite):
+            self._status[0] = 1
+        return True
 
 
 def _on_device(graph: Any) -> bool:

@@ -70,6 +70,8 @@ def test_what_the_adapter_refuses_or_hangs_on_is_an_error(ranks, trap, error):
         ("overflow", [65504, 1]),
         ("still flagged", [1, 1]),
         ("cleared", [1, 0]),
+        ("gradient of a loop", 4),
+        ("several outputs", True),
         ("sum", [3, None]),
         ("mean of int32", "float64"),
         ("compiled together", 4),

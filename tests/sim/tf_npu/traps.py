@@ -70,6 +70,20 @@ npu.gen_npu_ops.npu_clear_float_status_v2()
 attempt("cleared", tf.function(status), fine)
 attempt("unordered status", tf.function(lambda x: status(x, ordered=False)), fine)
 
+
+@tf.function
+def through_a_loop(x):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = x
+        for _ in tf.range(2):
+            y = product(y) * 2
+    return tape.gradient(y, x)
+
+
+attempt("gradient of a loop", through_a_loop, fine)
+attempt("several outputs", tf.function(lambda: isinstance(tf.split([1, 2], 2), list)))
+
 reduce, mine = npu.distribute.all_reduce, tf.Variable(device + 1.0)
 attempt("sum", reduce, [mine, None], "sum")
 attempt("mean of int32", lambda: reduce(tf.constant(device)).dtype.name)
