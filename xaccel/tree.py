@@ -54,10 +54,11 @@ def rebuild(node: Any, parts: dict[Any, Any]) -> Any:
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """Apply `function` to each leaf, and keep the structure."""
-    if hasattr(type(tree), "shape"):
+    kind = type(tree)
+    if hasattr(kind, "shape"):
         return function(tree)
-    if type(tree) is tuple and tree and hasattr(tree[0], "shape"):  # The usual batch, quickly.
-        return tuple([map_leaves(function, part) for part in tree])
+    if (kind is tuple or kind is list) and tree and hasattr(type(tree[0]), "shape"):
+        return kind([map_leaves(function, part) for part in tree])  # The usual batch, quickly.
     parts = children(tree)
     if parts is None:
         return function(tree)
@@ -100,7 +101,7 @@ def plain(tree: Any) -> Any:
 
 def count_rows(batch: Any) -> int:
     """The samples in a batch: the length of its first array's leading axis."""
-    if type(batch) is tuple and batch:
+    if type(batch) in (tuple, list) and batch:
         shape: Sequence[int] = getattr(batch[0], "shape", ())
         if len(shape):
             return int(shape[0])

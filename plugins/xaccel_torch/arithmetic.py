@@ -12,7 +12,8 @@ from torch.nn import functional
 from xaccel import DataError, Mean
 from xaccel.plugin import Arithmetic, Average, Figure, is_keras
 
-_IGNORED = -100
+_IGNORED, _MEAN = -100, 1
+_NLL_LOSS = torch.ops.aten.nll_loss_forward.default
 _ELEMENTWISE: dict[str, Any] = {
     "binary_cross_entropy": functional.binary_cross_entropy_with_logits,
     "mse": functional.mse_loss,
@@ -35,14 +36,16 @@ class TorchArithmetic(Arithmetic):
             return loss
         penalty = sum(widened(each).sum() for each in penalties)
         if isinstance(loss, Average):
-            return Average(loss.mean + penalty, loss.count)
+            return Mean((loss.mean + penalty) * loss.count, loss.count)
         assert isinstance(loss, Mean)
         return Mean(loss.total + penalty * loss.count, loss.count)
 
-    def cross_entropy(self, logits: Tensor, targets: Tensor) -> Mean:
+    def cross_entropy(self, logits: Tensor, targets: Tensor) -> Average:
         logits, targets = _flat_classes(logits, targets)
-        total = functional.cross_entropy(widened(logits), targets, reduction="sum")
-        return Mean(total, (targets != _IGNORED).sum())
+        # The kernel under functional.cross_entropy, which also gives the count. With no target
+        # to count, the mean is NaN and the gradient zero.
+        logs = torch.log_softmax(widened(logits), 1)
+        return Average(*_NLL_LOSS(logs, targets, None, _MEAN, _IGNORED))
 
     def accuracy(self, logits: Tensor, targets: Tensor) -> Mean:
         logits, targets = _flat_classes(logits, targets)

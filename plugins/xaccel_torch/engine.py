@@ -16,7 +16,7 @@ from xaccel_torch.arithmetic import TorchArithmetic, widened
 from xaccel_torch.optimizers.state import move_state
 from xaccel_torch.parallel import Reducer
 from xaccel_torch.tensors import autocast
-from xaccel_torch.update import parameters_of, update
+from xaccel_torch.update import clear, parameters_of, update
 from xaccel_torch.window import Window
 
 if TYPE_CHECKING:
@@ -119,22 +119,15 @@ class TorchEngine(Engine):
     def _backward(
         self, figures: Figures | None, loss: Tensor | None, last: bool, anchor: Tensor | None = None
     ) -> None:
-        figure: Any = figures["loss"] if figures else Average(0.0, 0)
-        count = figure.count
-        count = count.detach().float() if isinstance(count, Tensor) else float(count)
-        weight = self._window.weigh(count, last, self._parameters)
-        if isinstance(figure, Average):
-            weight = weight * count
+        figure = figures["loss"] if figures else Average(0.0, 0)
+        weight = self._window.weigh(figure, last, self._parameters)
         if self._recipe.scaler is not None:
             weight = weight * self._recipe.scaler.value
-        roots: list[Tensor] = [] if anchor is None else [anchor]
-        seeds: list[Tensor | None] = [None] * len(roots)
-        if loss is not None:
-            roots.append(loss)
-            on_device = isinstance(weight, Tensor) and weight.device == loss.device
-            seeds.append(weight if on_device else torch.full_like(loss, float(weight)))
+        if loss is not None and (isinstance(weight, Tensor) or weight != 1):
+            loss = loss * weight
+        roots = [root for root in (loss, anchor) if root is not None]
         if roots:
-            torch.autograd.backward(roots, seeds)
+            torch.autograd.backward(roots)
 
     def _in_precision(self, function: Callable[..., Any]) -> Callable[..., Any]:
         device_type, precision = self._backend.device_type, self._recipe.precision
@@ -154,10 +147,8 @@ class TorchEngine(Engine):
             self._ranks_agree = True
 
     def _clear(self) -> None:
-        for parameter in self._parameters:
-            parameter.grad = None
+        clear(self._backend, self._parameters)
         self._window.reset()
-        self._backend.close_window()
 
     @contextlib.contextmanager
     def _advising(self) -> Iterator[None]:
@@ -200,12 +191,14 @@ def _loss(figures: Figures | None) -> Tensor | None:
 
 
 def _kept(figures: Figures) -> Figures:
-    return {
-        name: xaccel.Sum(_summable(figure.array))
-        if isinstance(figure, xaccel.Sum)
-        else type(figure)(_detached(figure[0]), _detached(figure[1]))
-        for name, figure in figures.items()
-    }
+    for name, figure in figures.items():
+        if isinstance(figure, Average):  # Its count is never the user's.
+            figures[name] = Average(_detached(figure.mean), figure.count)
+        elif isinstance(figure, xaccel.Mean):
+            figures[name] = xaccel.Mean(_detached(figure.total), _detached(figure.count))
+        else:
+            figures[name] = xaccel.Sum(_summable(figure.array))
+    return figures
 
 
 def _detached(value: Any) -> Any:

@@ -9,7 +9,7 @@ import torch
 
 import xaccel
 from xaccel_torch.arithmetic import widened
-from xaccel_torch.update import update
+from xaccel_torch.update import clear, update
 
 if TYPE_CHECKING:
     from xaccel_torch.backend import TorchBackend
@@ -28,9 +28,13 @@ class TorchScaler(xaccel.LossScaler):
                 "On torch, leave out gradients: scaler.scale(loss).backward() puts them on the "
                 "parameters."
             )
-        groups = [group for o in optimizers for group in self.backend.optimizers.parameters(o)]
-        if self.backend.world_size == 1 and all(p.grad is None for g in groups for p in g):
+        backend = cast("TorchBackend", self.backend)
+        groups = [group for each in optimizers for group in backend.optimizers.parameters(each)]
+        parameters = [parameter for group in groups for parameter in group]
+        if backend.world_size == 1 and all(parameter.grad is None for parameter in parameters):
             raise xaccel.ConfigError(
                 "No parameter has a gradient. Call scaler.scale(loss).backward() before step."
             )
-        return update(cast("TorchBackend", self.backend), optimizers, self.value, clip_norm)
+        applied = update(backend, optimizers, self.value, clip_norm)
+        clear(backend, parameters)
+        return applied

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from xaccel_torch.optimizers.stepping import step
+
 if TYPE_CHECKING:
     from xaccel_torch.backend import TorchBackend
 
@@ -23,17 +25,20 @@ def update(
 
     The kernels never see a scale or an overflow: some ignore them, and none would skip together.
     """
-    parameters = parameters_of(optimizers)
-    applied = True
     if scale is not None or clip_norm is not None:
-        applied = _unscale_and_clip(backend, gradient_values(parameters), scale, clip_norm)
-    if applied:
-        for optimizer in optimizers:
-            optimizer.step()
+        gradients = gradient_values(parameters_of(optimizers))
+        if not _unscale_and_clip(backend, gradients, scale, clip_norm):
+            return False
+    for optimizer in optimizers:
+        step(optimizer)
+    return True
+
+
+def clear(backend: TorchBackend, parameters: Iterable[Tensor]) -> None:
+    """End a window. This is `zero_grad`, without the cost of its profiler's scope."""
     for parameter in parameters:
         parameter.grad = None
     backend.close_window()
-    return applied
 
 
 def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:

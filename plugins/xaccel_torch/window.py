@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from xaccel.plugin import Average
 from xaccel_torch.update import gradient_values
 
 if TYPE_CHECKING:
@@ -32,8 +33,12 @@ class Window:
         self._count: Any = None
         self._divisor: Any = None
 
-    def weigh(self, count: Any, last: bool, parameters: list[Tensor]) -> Any:
-        """Make room in the gradients for a batch, and return the multiplier of its total."""
+    def weigh(self, loss: Any, last: bool, parameters: list[Tensor]) -> Any:
+        """Make room in the gradients for a batch, and return the multiplier of its loss."""
+        averaged, count = isinstance(loss, Average), loss.count
+        if averaged and last and self._count is None and self._backend.world_size == 1:
+            return 1.0  # The batch is the whole window.
+        count = count.detach().float() if isinstance(count, Tensor) else float(count)
         before, self._count = self._divisor, count if self._count is None else self._count + count
         divisor: Any
         if last and self._backend.world_size > 1:
@@ -49,6 +54,8 @@ class Window:
             gradients = gradient_values(parameters)
             if gradients:
                 torch._foreach_mul_(gradients, before / divisor)
+        if averaged:
+            return count / divisor
         return (count.sign() if isinstance(count, Tensor) else float(count > 0)) / divisor
 
     def _mean_over_ranks(self) -> Tensor:

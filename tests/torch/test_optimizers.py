@@ -3,6 +3,10 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 import xaccel
 from xaccel.testing.checks.optimizers import SETTINGS
@@ -134,3 +138,21 @@ def test_the_scaler_refuses_a_step_without_gradients(backend):
         backend.loss_scaler().step(optimizer)
     with pytest.raises(xaccel.ConfigError, match="leave out gradients"):
         backend.loss_scaler().step(optimizer, [])
+
+
+def test_step_hooks_and_the_profiler_see_the_runners_steps(backend):
+    model, heard = nn.Linear(1, 1), []
+    optimizer = backend.optimizers.create("sgd", model, lr=0.1)
+    runner, batches = backend.runner(model, optimizer, loss="mse"), [(torch.ones(1, 1),) * 2]
+    for register in (
+        optimizer.register_step_pre_hook,
+        optimizer.register_step_post_hook,
+        register_optimizer_step_pre_hook,
+        register_optimizer_step_post_hook,
+    ):
+        with register(lambda *arguments: heard.append(arguments[0])):
+            runner.train_epoch(batches)
+    assert heard == [optimizer] * 4
+    with torch.profiler.profile() as profile:
+        runner.train_epoch(batches)
+    assert "Optimizer.step#SGD.step" in [event.name for event in profile.events()]

@@ -15,7 +15,7 @@ from xaccel_torch.engine import TorchEngine, TorchRunner
 from xaccel_torch.loading import TorchSampler
 from xaccel_torch.optimizers.factory import TorchOptimizers
 from xaccel_torch.scaler import TorchScaler
-from xaccel_torch.update import update
+from xaccel_torch.update import clear, parameters_of, update
 
 FAULTS = []
 
@@ -40,7 +40,9 @@ def fault(area, slot=None):
 @fault("scaler", "scaler_class")
 class NoUnscale(TorchScaler):
     def apply(self, optimizers, gradients, clip_norm):
-        return update(self.backend, optimizers, 1.0, clip_norm)
+        applied = update(self.backend, optimizers, 1.0, clip_norm)
+        clear(self.backend, parameters_of(optimizers))
+        return applied
 
 
 @fault("scaler", "scaler_class")
@@ -55,6 +57,7 @@ class ScheduleMovesOnASkip(TorchScaler):
 class OptimizersSkipSeparately(TorchScaler):
     def apply(self, optimizers, gradients, clip_norm):
         applied = [update(self.backend, [each], self.value, clip_norm) for each in optimizers]
+        clear(self.backend, parameters_of(optimizers))
         return all(applied)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from xaccel.errors import DataError
 from xaccel.loading.loader import Cursor, Loader, Purpose, mismatch, same_data_error
-from xaccel.loading.readers import Job, Reader
+from xaccel.loading.readers import ArrayReader, Job, Reader
 from xaccel.order import Permutation
 from xaccel.randomness import derive_seed
 from xaccel.sharding import Sharding
@@ -44,6 +44,7 @@ class IndexedLoader(Loader):
         self._workers = workers
         self._chosen: dict[int, Indices] = {}
         self.in_step = sharding.world_size == backend.world_size
+        self._in_memory = isinstance(reader, ArrayReader)
         if order is None:
             sharding.require_a_batch(reader.size)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import hashlib
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 # Only the runner's passes may compare the ranks: a user's own loop may run on one rank alone.
 Purpose = Literal["own loop", "train", "evaluate", "predict"]
+_BURST_BYTES = 2**19
 
 
 class Cursor(NamedTuple):
@@ -47,6 +49,7 @@ class Loader(ABC):
     kind: str
     in_step = False
     """Whether the ranks are known to have the same number of batches."""
+    _in_memory = False  # Whether reading ahead costs nothing, and has no side effect.
 
     def __init__(self, backend: Backend, prefetch: int) -> None:
         self._backend = backend
@@ -134,8 +137,9 @@ class Loader(ABC):
                 cursors.append(cursor)
                 yield batch
 
-        for batch in self._backend.deliver(batches(), self._prefetch):
-            yield batch, cursors.popleft()
+        on_device = self._backend.deliver(batches(), self._prefetch)
+        delivered = ((batch, cursors.popleft()) for batch in on_device)
+        return _in_bursts(delivered) if self._in_memory else delivered
 
     def _fingerprint(self, value: Any) -> str:
         """A digest of the arrays, numbers and strings in `value`, for comparing ranks."""
@@ -161,6 +165,13 @@ class Loader(ABC):
     @abstractmethod
     def _resume(self, cursor: Cursor, state: Mapping[str, Any]) -> Cursor:
         """Check a state of this loader's kind, and complete its cursor."""
+
+
+def _in_bursts(pieces: Iterator[tuple[Any, Cursor]]) -> Iterator[tuple[Any, Cursor]]:
+    """Read small batches many at a time. Between steps, the same code runs from a cold cache."""
+    for first in pieces:
+        size = sum(getattr(leaf, "nbytes", _BURST_BYTES) for leaf in tree.leaves(first[0]))
+        yield from [first, *itertools.islice(pieces, min(_BURST_BYTES // (size + 1), 32))]
 
 
 def mismatch(what: str, saved: object, now: object) -> CheckpointError:

@@ -33,6 +33,7 @@ class StreamLoader(Loader):
         self._reader = reader
         self._split = split
         self._workers = workers
+        self._in_memory = type(reader.data) in (list, tuple)
         self._rows = Sharding(1, backend.rank, backend.world_size)
 
     def empty_error(self) -> DataError:

@@ -30,7 +30,7 @@ class Sum(NamedTuple):
 
 
 class Average(NamedTuple):
-    """For backends: a scalar that is already a mean over `count` things."""
+    """For backends: a mean over `count` things. Over none it may be NaN, but has no gradient."""
 
     mean: Any
     count: Any

@@ -32,7 +32,7 @@ class Arithmetic(ABC):
         """The loss with the penalties that a Keras model's last call collected."""
 
     @abstractmethod
-    def cross_entropy(self, logits: Any, targets: Any) -> Mean:
+    def cross_entropy(self, logits: Any, targets: Any) -> Figure:
         """Over the targets that are not -100."""
 
     @abstractmethod
@@ -104,7 +104,7 @@ class Objective:
             return self._arithmetic.mean(value)
         return read_figure(name, value, rows)
 
-    def _portable(self, name: str, outputs: Any, targets: Any) -> Mean:
+    def _portable(self, name: str, outputs: Any, targets: Any) -> Figure:
         if not (hasattr(outputs, "shape") and hasattr(targets, "shape")):
             raise DataError(
                 f"{name} needs one tensor of outputs and one of targets, not a "
