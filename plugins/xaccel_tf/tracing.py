@@ -140,7 +140,7 @@ def _as_input(leaf: Any) -> Any:
 def _kind(node: Any) -> Hashable:
     """All that a trace depends on but the lengths of the tensors' axes."""
     if isinstance(node, (tf.RaggedTensor, tf.SparseTensor)):
-        return type(node), tf.type_spec_from_value(node)
+        return (tf.type_spec_from_value(node),)
     if _is_tensor(node):
         return type(node), *((x.dtype, x.shape.rank) for x in tf.nest.flatten(node, True))
     parts = tree.children(node)
