@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from xaccel_tf.factory import TensorFlowOptimizers
 from xaccel_tf.randomness import EagerRandom, TracedRandom
 from xaccel_tf.scaler import TensorFlowScaler
 from xaccel_tf.tracing import Traced
-from xaccel_tf.weights import ModelWeights, as_variable, is_model, trainable
+from xaccel_tf.weights import ModelWeights, as_variable, is_model
 
 _NARROWER = {"float64": "float32", "complex128": "complex64"}
 
@@ -66,21 +67,45 @@ class TensorFlowBackend(Backend):
     def prepare(self, model: Any) -> Any:
         """For your own loop: give every rank rank 0's weights, and random draws of its own."""
         self.optimizers.collect(model)
-        self.broadcaster(list(ModelWeights(model).tensors().values()))()
+        weights = ModelWeights(model)
+        self.broadcaster(list(weights.tensors().values()))()
+        weights.derive_constants()
         self.part_ranks(model)
         return model
 
-    def autocast(self, precision: str | None = None) -> contextlib.AbstractContextManager[None]:
-        """For your own loop: a scope for the loss and its gradients, inside a `tf.function`."""
-        return contextlib.nullcontext()
+    @contextlib.contextmanager
+    def autocast(self, precision: str | None = None) -> Iterator[None]:
+        """For your own loop: a scope for the loss and its gradients, inside a `tf.function`.
+
+        Random draws that are traced inside follow `seed`, `save` and `load`.
+        """
+        precision = self.capabilities.resolve(precision or self.precision)
+        with self.computing_in(precision), contextlib.ExitStack() as stack:
+            if tf.inside_function():
+                stack.enter_context(internals.rewriting(self.random.rewrite))
+            yield
 
     def runner(self, model: Any, optimizer: Any = None, *args: Any, **kwargs: Any) -> EpochRunner:
         for each in optimizer if isinstance(optimizer, (list, tuple)) else [optimizer]:
             if keras_optimizer.is_keras_optimizer(each) and self.weights(model) is not None:
-                keras_optimizer.bind(each, trainable(model))
+                keras_optimizer.bind_to_model(each, model)
         return super().runner(model, optimizer, *args, **kwargs)
 
     runner.__doc__ = Backend.runner.__doc__
+
+    def save(self, directory: str | os.PathLike[str], objects: Mapping[str, Any]) -> None:
+        keras_optimizer.bind_among(objects)
+        super().save(directory, objects)
+
+    def load(
+        self,
+        directory: str | os.PathLike[str],
+        objects: Mapping[str, Any],
+        *,
+        missing_ok: bool = False,
+    ) -> bool:
+        keras_optimizer.bind_among(objects)
+        return super().load(directory, objects, missing_ok=missing_ok)
 
     def broadcaster(self, variables: list[Any]) -> Callable[[], None]:
         """The function that gives every rank rank 0's values of `variables`."""
@@ -100,6 +125,10 @@ class TensorFlowBackend(Backend):
                     variable.assign(self.from_host(saved, variable))
 
         return run
+
+    @abstractmethod
+    def computing_in(self, precision: str) -> contextlib.AbstractContextManager[None]:
+        """A scope whose traced ops compute in `precision`."""
 
     @abstractmethod
     def broadcast(self, variables: list[Any]) -> None:
@@ -146,6 +175,9 @@ class TensorFlowBackend(Backend):
 
     def from_host(self, saved: HostTensor, like: Any) -> Any:
         return tf.constant(saved.array.view(tf.as_dtype(saved.dtype).as_numpy_dtype))
+
+    def assign(self, parameter: Any, value: Any) -> None:
+        parameter.assign(value)
 
     def weights(self, model: object) -> Weights | None:
         if not is_model(model):

@@ -27,8 +27,7 @@ class CpuBackend(TensorFlowBackend):
         _open(request.cluster)
         super().__init__(request, "/device:CPU:0", Capabilities(accelerator=False))
 
-    def autocast(self, precision: str | None = None) -> contextlib.AbstractContextManager[None]:
-        precision = self.capabilities.resolve(precision or self.precision)
+    def computing_in(self, precision: str) -> contextlib.AbstractContextManager[None]:
         if precision not in rounding.DTYPES:
             return contextlib.nullcontext()
         if tf.executing_eagerly():

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
 from xaccel import ConfigError, Sum
-from xaccel.plugin import Average, Engine, Figure, Figures, Objective, Recipe, tree
+from xaccel.plugin import Average, Engine, Figure, Figures, Objective, Recipe, count_rows, tree
 from xaccel_tf import gradients as grads
 from xaccel_tf.arithmetic import TensorFlowArithmetic
-from xaccel_tf.internals import autographed, rewriting
+from xaccel_tf.internals import autographed
 from xaccel_tf.lookups import direct_lookups
 from xaccel_tf.optimizer import Optimizer
 from xaccel_tf.scaler import TensorFlowScaler
 from xaccel_tf.tracing import Traced
-from xaccel_tf.weights import ModelWeights, as_variable, trainable
+from xaccel_tf.weights import ModelWeights, as_variable, trainable, unbuilt_error
 from xaccel_tf.window import Window
 
 if TYPE_CHECKING:
@@ -35,7 +36,9 @@ class TensorFlowEngine(Engine):
         self._recipe = recipe
         self._scaler = recipe.scaler
         self._objective = Objective(_with_autograph(recipe), TensorFlowArithmetic())
-        self._variables = list(ModelWeights(recipe.model).tensors().values())
+        self._weights = ModelWeights(recipe.model)
+        self._variables = list(self._weights.tensors().values())
+        self._constants = self._weights.constants()
         self._jit_compile = recipe.compile and not backend.capabilities.accelerator
         self._evaluate = self._traced(lambda batch: self._trace_figures(batch, training=False))
         self._predictors: dict[Any, Traced] = {}
@@ -50,6 +53,7 @@ class TensorFlowEngine(Engine):
         self._refresh()
         if not self._broadcasts:
             self._share_weights()
+        self._follow_constants()
         yield
 
     def add(self, batch: Any, rows: int, last: bool) -> Figures | None:
@@ -80,6 +84,7 @@ class TensorFlowEngine(Engine):
     def evaluating(self) -> Iterator[None]:
         self._refresh()
         self._share_weights()
+        self._follow_constants()
         yield
 
     def evaluate(self, batch: Any, rows: int) -> Figures:
@@ -94,11 +99,18 @@ class TensorFlowEngine(Engine):
 
     def _refresh(self) -> None:
         """Trace again if layers have been frozen or thawed."""
-        trained = {id(as_variable(variable)) for variable in trainable(self._recipe.model)}
-        frozen = frozenset(map(id, self._variables)) - trained
+        frozen = frozenset(map(id, self._variables)) - _trained(self._recipe.model)
         if frozen != self._frozen:
             self._frozen = frozen
             self._retrace()
+
+    def _follow_constants(self) -> None:
+        """The apply graph stays, since this may happen on some ranks only."""
+        constants = self._weights.constants()
+        if constants != self._constants:
+            self._constants = constants
+            for traced in (self._update, self._add, self._evaluate, *self._predictors.values()):
+                traced.forget()
 
     def _retrace(self) -> None:
         recipe, scale = self._recipe, self._scaler and self._scaler.variable
@@ -121,6 +133,8 @@ class TensorFlowEngine(Engine):
             variables = [variable for variable in self._variables if id(variable) in shared]
             self._broadcasts[shared] = self._backend.broadcaster(variables)
         self._broadcasts[shared]()
+        if self._backend.world_size > 1:
+            self._weights.derive_constants()
 
     def _trace_update(self, batch: Any) -> tuple[Figures, Any]:
         figures, gradients = self._trace_gradients(batch)
@@ -170,17 +184,34 @@ class TensorFlowEngine(Engine):
     def _scope(self) -> Iterator[None]:
         backend, recipe = self._backend, self._recipe
         lookups = direct_lookups(recipe.model, self._window.lazy_ids)
-        with backend.autocast(recipe.precision), rewriting(backend.random.rewrite), lookups:
+        with backend.autocast(recipe.precision), lookups:
             yield
+        if _trained(recipe.model) - set(map(id, self._variables)):
+            raise unbuilt_error()
+
+
+def _trained(model: Any) -> set[int]:
+    return {id(as_variable(variable)) for variable in trainable(model)}
 
 
 def _with_autograph(recipe: Recipe) -> Recipe:
     def convert(how: Any) -> Any:
         return autographed(how) if callable(how) else how
 
+    for measure in filter(callable, (recipe.loss, *recipe.metrics.values())):
+        _refuse_targets_first(measure)
     metrics = {name: convert(metric) for name, metric in recipe.metrics.items()}
     step, loss = convert(recipe.step), convert(recipe.loss)
     return dataclasses.replace(recipe, step=step, loss=loss, metrics=metrics)
+
+
+def _refuse_targets_first(measure: Callable[..., Any]) -> None:
+    """With its arguments swapped, one of Keras's losses may well run, and be wrong."""
+    if list(inspect.signature(measure).parameters)[:2] == ["y_true", "y_pred"]:
+        raise ConfigError(
+            "A loss or a metric gets (outputs, targets), but this one takes (y_true, y_pred), as "
+            "Keras's do. Pass `lambda outputs, targets: function(targets, outputs)`."
+        )
 
 
 def _rows(batch: Any) -> Any:
@@ -188,7 +219,7 @@ def _rows(batch: Any) -> Any:
     first = next((leaf for leaf in tree.leaves(batch) if tree.is_array(leaf)), None)
     if first is not None and first.shape[0] is None:
         return tf.shape(first)[0]
-    return tree.count_rows(batch)
+    return count_rows(batch)
 
 
 def _widened(figure: Figure) -> Figure:

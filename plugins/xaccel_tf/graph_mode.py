@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -76,7 +77,8 @@ class LossScaleOptimizer(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
             with tf.control_dependencies([self._optimizer.apply_gradients(pairs, global_step)]):
                 return tf.constant(True)
 
-        applied = tf.cond(finite, apply, lambda: tf.constant(False))
+        with _control_flow_for([global_step, *(variable for _, variable in pairs)]):
+            applied = tf.cond(finite, apply, lambda: tf.constant(False))
         updates = [] if self._static is not None else self._update_scale(applied)
         return tf.group(applied, *updates, name=name)
 
@@ -111,3 +113,14 @@ class LossScaleOptimizer(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
         grows = (good >= GROWTH_INTERVAL) & (old < tf.float32.max / 2)
         new = tf.where(applied, tf.where(grows, old * 2, old), tf.maximum(old / 2, MINIMUM))
         return [scale.assign(new), good_steps.assign(good % GROWTH_INTERVAL)]
+
+
+@contextlib.contextmanager
+def _control_flow_for(variables: list[Any]) -> Iterator[None]:
+    """Only TensorFlow 1's conditional can assign to its kind of variable, which has no handle."""
+    old_kind = any(isinstance(v, tf.Variable) and not hasattr(v, "handle") for v in variables)
+    with contextlib.ExitStack() as stack:
+        if old_kind and tf.compat.v1.control_flow_v2_enabled():
+            tf.compat.v1.disable_control_flow_v2()
+            stack.callback(tf.compat.v1.enable_control_flow_v2)
+        yield

@@ -7,18 +7,24 @@ no eager context and works before the device is opened or TensorFlow's collectiv
 from __future__ import annotations
 
 import atexit
-import contextlib
 import functools
+import queue
 import socket
+import threading
+from concurrent import futures
 from typing import Any
 
 import tensorflow as tf
 
 from xaccel import BackendUnavailableError, XaccelError
 from xaccel.plugin import Cluster
+from xaccel_tf.lifelines import Lifelines
 
 TIMEOUT_MS = 30 * 60 * 1000
-FAREWELL_MS = 3000
+# How long an answer may still be on its way when a rank that already has its own ends.
+_LAST_ANSWER_SECONDS = 3
+
+_Answer = futures.Future[list[bytes]]
 
 
 def endpoint(host: str, port: int) -> str:
@@ -65,28 +71,46 @@ class HostGroup:
         with tf.Graph().as_default() as graph:
             self._payload = tf.compat.v1.placeholder(tf.string, [])
             self._exchange = _exchange_op(rank, world_size, self._payload)
-            farewells = _queue("farewells", world_size, [tf.int32], [[]])
-            self._farewell = (
-                farewells.enqueue(rank) if rank else farewells.dequeue_many(world_size - 1)
-            )
         self._session = tf.compat.v1.Session(f"grpc://{address}", graph, config)
-        atexit.register(self._leave)
+        self._requests: queue.SimpleQueue[tuple[bytes, _Answer]] = queue.SimpleQueue()
+        threading.Thread(target=self._run_requests, daemon=True).start()
+        try:
+            self._lifelines = Lifelines(rank, world_size, host, self._run)
+        except (OSError, tf.errors.OpError) as error:
+            raise BackendUnavailableError(
+                f"Rank {rank} could not meet the other processes at {host}: {error}. Check that "
+                "all of them started, and that no firewall is between them."
+            ) from error
+        # Rank 0's server stays up until the others have their last answer, but not for long.
+        atexit.register(self._lifelines.let_go, 0 if rank else _LAST_ANSWER_SECONDS)
 
     def exchange(self, payload: bytes) -> list[bytes]:
         """Return every rank's payload, in rank order."""
+        answer: _Answer = futures.Future()
+        self._requests.put((payload, answer))
+        events: list[futures.Future[Any]] = [answer, *self._lifelines.ends]
+        futures.wait(events, return_when=futures.FIRST_COMPLETED)
         try:
-            return list(self._session.run(self._exchange, {self._payload: payload}))
-        except tf.errors.OpError as error:
+            return answer.result(_LAST_ANSWER_SECONDS)
+        except (futures.TimeoutError, tf.errors.OpError) as error:
+            self._lifelines.let_go()
+            # The launcher knows the first words as the sign of a failure that follows another.
             raise XaccelError(
-                f"Rank {self._rank} lost contact with the other processes ({type(error).__name__})."
-                " One of them has ended or is stuck: see its output for the cause."
+                f"Connection closed by peer: rank {self._rank} waited for a process that has ended "
+                "or is stuck. See its output, and make the same collective calls on every rank."
             ) from error
 
-    def _leave(self) -> None:
-        """Keep rank 0's server up until the others have their last answer, but not for long."""
-        options = tf.compat.v1.RunOptions(timeout_in_ms=FAREWELL_MS)
-        with contextlib.suppress(tf.errors.OpError):
-            self._session.run(self._farewell, options=options)
+    def _run(self, payload: bytes) -> list[bytes]:
+        return list(self._session.run(self._exchange, {self._payload: payload}))
+
+    def _run_requests(self) -> None:
+        """On a thread, since nothing can interrupt a session that waits."""
+        while True:
+            payload, answer = self._requests.get()
+            try:
+                answer.set_result(self._run(payload))
+            except Exception as error:
+                answer.set_exception(error)
 
 
 def _serve(address: str) -> Any:

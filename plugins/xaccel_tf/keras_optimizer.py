@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -11,7 +11,7 @@ import tensorflow as tf
 from xaccel import CheckpointError, ConfigError
 from xaccel.plugin import OptimizerState
 from xaccel_tf.optimizer import Stepper, check_slot
-from xaccel_tf.weights import as_variable
+from xaccel_tf.weights import as_variable, is_model, trainable
 
 _STEPPERS: weakref.WeakKeyDictionary[Any, KerasStepper] = weakref.WeakKeyDictionary()
 
@@ -30,14 +30,44 @@ def bind(optimizer: Any, variables: Sequence[Any] | None = None) -> KerasStepper
         if not variables:
             raise ConfigError(
                 "This Keras optimizer does not know its variables yet. Give it to backend.runner, "
-                "or give scaler.step zip(gradients, variables) in place of the gradients."
+                "give scaler.step zip(gradients, variables) in place of the gradients, or save "
+                "and load it with just one model."
             )
         _STEPPERS[optimizer] = KerasStepper(optimizer, list(variables))
     return _STEPPERS[optimizer]
 
 
+def bind_to_model(optimizer: Any, model: Any) -> None:
+    """Give the optimizer all that `model` trains, unless the user has chosen its variables."""
+    chosen, variables = _knows_its_variables(optimizer), trainable(model)
+    stepper = bind(optimizer, variables)
+    stepper.has_whole_model |= not chosen
+    held = set(map(id, stepper.parameters()[0]))
+    if stepper.has_whole_model and any(id(as_variable(v)) not in held for v in variables):
+        raise ConfigError(
+            "This Keras optimizer was first used for fewer or other variables than the model now "
+            "trains, and would leave the rest as they are. Make a new optimizer."
+        )
+
+
+def bind_among(objects: Any) -> None:
+    """Among objects to save or load, a lone new optimizer belongs to a lone model."""
+    things = list(objects.values()) if isinstance(objects, Mapping) else []
+    models, optimizers = list(filter(is_model, things)), list(filter(is_keras_optimizer, things))
+    if len(models) == len(optimizers) == 1 and not _knows_its_variables(optimizers[0]):
+        bind_to_model(optimizers[0], models[0])
+    for optimizer in optimizers:
+        bind(optimizer)
+
+
+def _knows_its_variables(optimizer: Any) -> bool:
+    return optimizer in _STEPPERS or bool(getattr(optimizer, "_trainable_variables", None))
+
+
 class KerasStepper(Stepper):
     """Drives one Keras optimizer."""
+
+    has_whole_model = False
 
     def __init__(self, optimizer: Any, variables: list[Any]) -> None:
         if hasattr(optimizer, "inner_optimizer") or getattr(optimizer, "loss_scale_factor", None):
@@ -98,5 +128,9 @@ class KerasStepper(Stepper):
 
     def _state(self) -> dict[str, Any]:
         variables = self._optimizer.variables
-        variables = variables if isinstance(variables, list) else variables()
+        if not isinstance(variables, list):  # Keras 2.6 lists its slots in the order of first use.
+            names = self._optimizer.get_slot_names()
+            slots = [self._optimizer.get_slot(v, name) for name in names for v in self._variables]
+            known = set(map(id, slots))
+            variables = [*(v for v in variables() if id(v) not in known), *slots]
         return {f"keras {place}": as_variable(v) for place, v in enumerate(variables)}

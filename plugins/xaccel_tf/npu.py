@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from typing import Any
@@ -48,6 +49,14 @@ class NpuBackend(TensorFlowBackend):
         # HCCL numbers the ranks itself when there is no rank table.
         self._root = self.ranks.share(handle.worker_id)[0]
         self._clear = Traced(_trace_clear)
+
+    def computing_in(self, precision: str) -> contextlib.AbstractContextManager[None]:
+        if precision != self.precision:
+            raise ConfigError(
+                f"tf-npu was opened in {self.precision}, and cannot change. Pass "
+                f"precision={precision!r} to get_backend instead."
+            )
+        return contextlib.nullcontext()  # The compiler has the precision already.
 
     def broadcast(self, variables: list[Any]) -> None:
         npu_device.distribute.broadcast(variables, root_rank=self._root)

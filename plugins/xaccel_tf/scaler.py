@@ -109,8 +109,11 @@ def _check(gradients: list[Any], variables: list[Any]) -> None:
             "each, in the optimizers' order, and None where there is none."
         )
     for place, (gradient, variable) in enumerate(zip(gradients, variables)):
-        shape = getattr(gradient, "shape", ())
-        if gradient is not None and not is_sparse(gradient) and variable.shape != shape:
+        if is_sparse(gradient):  # It need not say how many rows there are.
+            shape = (*variable.shape[:1], *gradient.values.shape[1:])
+        else:
+            shape = getattr(gradient, "shape", ())
+        if gradient is not None and variable.shape != shape:
             raise ConfigError(
                 f"Gradient {place} has the shape {tuple(shape)}, but its parameter has "
                 f"{tuple(variable.shape)}. Give the gradients in the optimizers' parameter order."

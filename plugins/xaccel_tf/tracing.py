@@ -42,6 +42,11 @@ class Traced:
         tensors = tf.nest.flatten(list(filter(_is_tensor, tree.leaves(batch))), True)
         return self._call_for(batch, tensors)(tensors)
 
+    def forget(self) -> None:
+        """Trace afresh from now on."""
+        self._by_layout.clear()
+        self._by_kind.clear()
+
     def _call_for(self, batch: Any, tensors: list[Any]) -> Call:
         traces = self._by_kind[_kind(batch)]
         shapes = [tensor.shape for tensor in tensors]

@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from xaccel import ConfigError
 from xaccel.plugin import RandomSource, Weights, is_keras, keras_generators, keras_weights
 
 
@@ -33,7 +34,7 @@ class ModelWeights(Weights):
         for path, part in _parts(model):
             # A part of a module may have no weights, but a whole model must have some.
             inside = {"": part} if not is_keras(part) else {}
-            if is_keras(part) and (part.weights or part is model):
+            if is_keras(part) and (_weights_of(part) or part is model):
                 inside = keras_weights(part)
             for key, variable in inside.items():
                 tensor = as_variable(variable)
@@ -52,6 +53,17 @@ class ModelWeights(Weights):
     def load(self, tensors: Mapping[str, Any]) -> None:
         for key, variable in self._variables.items():
             variable.assign(tensors[key])
+        self.derive_constants()
+
+    def derive_constants(self) -> None:
+        """Call after assigning weights: Keras's `Normalization` computes with copies of its own."""
+        for layer in self._normalizations():
+            layer.finalize_state()
+
+    def constants(self) -> list[bytes]:
+        """Those copies, which a graph keeps as they were when it was traced."""
+        pairs = [(layer.mean, layer.variance) for layer in self._normalizations()]
+        return [tensor.numpy().tobytes() for pair in pairs for tensor in pair]
 
     def generators(self) -> dict[str, RandomSource]:
         return {
@@ -59,6 +71,27 @@ class ModelWeights(Weights):
             for path, part in _parts(self._model)
             for key, source in (keras_generators(part) if is_keras(part) else {}).items()
         }
+
+    def _normalizations(self) -> list[Any]:
+        models = [part for _, part in _parts(self._model) if is_keras(part)]
+        layers = [layer for model in models for layer in model._flatten_layers()]
+        return [layer for layer in layers if hasattr(layer, "adapt_mean")]
+
+
+def unbuilt_error() -> ConfigError:
+    """The error for a model that has yet to make some of its weights."""
+    return ConfigError(
+        "The model makes weights when it is first called, and those would be neither trained nor "
+        "saved. Start it with keras.Input(shape), or call it once on a batch, before you give it "
+        "to xaccel."
+    )
+
+
+def _weights_of(layer: Any) -> Any:
+    try:
+        return layer.weights
+    except ValueError as error:  # Keras 2.6 raises this where Keras 3 gives an empty list.
+        raise unbuilt_error() from error
 
 
 def trainable(model: Any) -> list[Any]:

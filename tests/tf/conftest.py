@@ -1,15 +1,12 @@
 import contextlib
 import json
 import os
-import shutil
 import subprocess
 import sys
 
 import pytest
 
 import xaccel
-
-LOOPBACK_ONLY = ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
 @pytest.fixture
@@ -53,17 +50,12 @@ def eager_ops():
 
 @pytest.fixture(scope="session")
 def launch():
-    """Call `xaccel run`, and return the finished process.
-
-    TensorFlow's server listens on every interface, so where it can the job gets a network of its
-    own that has only loopback.
-    """
-    works = shutil.which("unshare") and not subprocess.call([*LOOPBACK_ONLY, "true"])
+    """Call `xaccel run`, and return the finished process."""
 
     def run(*arguments, env=None):
         command = [sys.executable, "-m", "xaccel", "run", *map(str, arguments)]
         return subprocess.run(
-            [*(LOOPBACK_ONLY if works else []), *command],
+            command,
             env={**os.environ, **(env or {})},
             capture_output=True,
             text=True,

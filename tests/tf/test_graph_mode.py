@@ -77,6 +77,18 @@ def test_an_overflow_skips_the_step(session, scale, after):
     assert session.run([weight, count, optimizer.loss_scale]) == [-2, 1, after]
 
 
+def test_the_variables_of_tensorflow_1_are_updated_and_skipped_too(session):
+    factor = v1.placeholder(tf.float32, [])
+    weights, count = (v1.Variable(start, use_resource=False) for start in ([1.0, 1.0], 0))
+    optimizer = xaccel_tf.LossScaleOptimizer(v1.train.MomentumOptimizer(1.0, 0.5), "dynamic")
+    step = optimizer.minimize(tf.gather(weights, 0) * factor, count, [weights])
+    session.run(v1.global_variables_initializer())
+    for value in (2.0, np.inf, 2.0):
+        session.run(step, {factor: value})
+    assert (session.run(weights).tolist(), session.run(count)) == ([-4, 1], 2)
+    assert v1.control_flow_v2_enabled()
+
+
 def test_a_dynamic_scale_doubles_after_2000_good_steps(session):
     optimizer = xaccel_tf.LossScaleOptimizer(OPTIMIZERS["sgd"](), "dynamic")
     step = session.make_callable(optimizer.minimize(tf.Variable(0.0) * 1.0))

@@ -24,6 +24,7 @@ def seen(observe):
         ("wrong value", "'auto'"),
         ("precision option", "get_backend(precision=...)"),
         ("reopening", "would ignore"),
+        ("other autocast", "cannot change"),
         ("second device", "another process"),
         ("early optimizer", "before building the model"),
         ("early runner", "before building the model"),

@@ -150,6 +150,41 @@ def test_pairs_tell_a_keras_optimizer_its_variables_in_your_own_loop(backend):
     assert [w.tolist() for w in model.get_weights()] == [[[-1], [-1]], [0]]
 
 
+def test_a_keras_optimizer_resumes_in_your_own_loop(backend, tmp_path):
+    def objects():
+        return {"model": dense_model(), "optimizer": tf.keras.optimizers.Adam(0.1)}
+
+    def step(model, optimizer, value):
+        variables = model.trainable_variables
+        optimizer.apply_gradients([(tf.fill(v.shape, value), v) for v in variables])
+        return model.get_weights()[0].tolist()
+
+    first, second = objects(), objects()
+    step(**first, value=5.0)
+    backend.save(tmp_path / "saved", first)
+    backend.load(tmp_path / "saved", second)
+    assert step(**second, value=-1.0) == step(**first, value=-1.0)
+    with pytest.raises(xaccel.ConfigError, match="just one model"):
+        backend.load(tmp_path / "saved", {**objects(), "other": dense_model()})
+
+
+def test_a_keras_optimizer_that_would_miss_a_thawed_layer_is_refused(backend):
+    body, optimizer = dense_model(), tf.keras.optimizers.SGD()
+    model = tf.keras.Sequential([tf.keras.Input((2,)), body, tf.keras.layers.Dense(1)])
+    body.trainable = False
+    for _ in range(2):
+        backend.runner(model, optimizer, loss="mse")
+    body.trainable = True
+    with pytest.raises(xaccel.ConfigError, match="new optimizer"):
+        backend.runner(model, optimizer, loss="mse")
+
+
+def test_sparse_rows_of_another_width_are_refused_rather_than_broadcast(backend):
+    optimizer = backend.optimizers.create("sgd", tf.Variable(tf.ones((4, 2))), lr=1, weight_decay=1)
+    with pytest.raises(xaccel.ConfigError, match=r"shape \(4, 1\)"):
+        backend.loss_scaler().step(optimizer, [tf.IndexedSlices(tf.ones((1, 1)), tf.constant([0]))])
+
+
 def test_a_keras_optimizer_that_scales_the_loss_itself_is_refused(backend):
     optimizer = tf.keras.mixed_precision.LossScaleOptimizer(tf.keras.optimizers.SGD())
     with pytest.raises(xaccel.ConfigError, match="plain"):

@@ -1,4 +1,8 @@
 import json
+import os
+import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,6 +12,28 @@ SCRIPT = Path(__file__).parent / "scripts" / "on_ranks.py"
 needs_2_6 = pytest.mark.skipif(
     not tf.__version__.startswith("2.6."), reason="Ascend's adapter needs TensorFlow 2.6"
 )
+
+
+@pytest.fixture
+def start():
+    """Start Python with further variables. Whatever still runs after the test is killed."""
+    children = []
+
+    def run(*arguments, **variables):
+        command, env = [sys.executable, *map(str, arguments)], {**os.environ, **variables}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        children.append(subprocess.Popen(command, env=env, text=True, **pipes))
+        return children[-1]
+
+    yield run
+    for child in children:
+        child.kill()
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
 
 
 @pytest.fixture(
@@ -43,24 +69,63 @@ def test_a_variable_of_a_dtype_that_collectives_lack_is_shared_too(ranks):
     assert [rank["count"] for rank in ranks] == [7, 7]
 
 
-def test_a_rank_that_fails_ends_the_job_while_the_others_wait(launch, tmp_path):
+def test_every_rank_normalizes_by_rank_0s_statistics(ranks):
+    assert [rank["normalized"] for rank in ranks] == [[[2], [2]]] * 2
+
+
+def test_a_rank_that_fails_while_two_wait_is_the_cause_and_no_process_is_left(launch, tmp_path):
     script = tmp_path / "fails.py"
     script.write_text(
-        "import xaccel\n"
+        "import os, xaccel\n"
         "backend = xaccel.get_backend()\n"
+        "print(os.getpid())\n"
+        "backend.barrier()\n"
         "if backend.rank == 1:\n"
         "    raise ValueError('rank one broke')\n"
         "backend.all_reduce(1)\n"
     )
+    done = launch("-n", "3", "--backend", "tf-cpu", script)
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[-1] == "ValueError: rank one broke"
+    assert len(done.stdout.split()) == 3
+    for pid in done.stdout.split():
+        with pytest.raises(ProcessLookupError):
+            os.kill(int(pid), 0)
+
+
+def test_a_rank_that_waits_for_a_finished_rank_0_fails_and_is_told_why(launch, tmp_path):
+    script = tmp_path / "leaves.py"
+    script.write_text("import xaccel\nb = xaccel.get_backend()\nb.rank and b.all_reduce(1)\n")
     done = launch("-n", "2", "--backend", "tf-cpu", script)
-    assert done.returncode != 0
-    assert "rank one broke" in "\n".join(done.stderr.splitlines()[-5:])
+    assert done.returncode == 1
+    assert "rank 0 had already finished" in done.stderr
 
 
-def test_the_example_learns_on_two_ranks(launch):
-    example = Path(__file__).parents[2] / "examples" / "one_script.py"
-    done = launch("-n", "2", "--backend", "tf-cpu", example, "--model", "embedding")
-    assert done.returncode == 0, done.stderr
-    *updates, accuracy = (float(line.split()[-1]) for line in done.stdout.splitlines())
-    assert len(updates) == 20
-    assert accuracy > 0.7
+def test_slurms_tasks_meet_and_all_notice_one_that_vanishes(start):
+    script = (
+        "import os, xaccel\n"
+        "backend = xaccel.get_backend('tf-cpu')\n"
+        "print(backend.all_reduce(backend.rank + 1), flush=True)\n"
+        "os._exit(0) if backend.rank == 1 else backend.barrier()\n"
+    )
+    step = {"SLURM_NTASKS": "3", "SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": "localhost"}
+    step["MASTER_PORT"] = free_port()
+    tasks = [start("-c", script, SLURM_PROCID=n, SLURM_LOCALID=n, **step) for n in "012"]
+    outputs, errors = zip(*(task.communicate(timeout=300) for task in tasks))
+    assert outputs == ("6\n",) * 3, errors
+    assert [task.returncode for task in tasks] == [1, 0, 1]
+    assert ["a process that has ended" in error for error in errors] == [True, False, True]
+
+
+def test_two_launchers_as_two_machines_give_the_losses_of_one_process(start):
+    example = (Path(__file__).parents[2] / "examples" / "one_script.py", "--model", "embedding")
+    run = ("-m", "xaccel", "run", "--backend", "tf-cpu")
+    job = ("--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", free_port())
+    launchers = [start(*run, *job, "--node-rank", n, *example) for n in range(2)]
+    launchers.append(start(*run, *example))
+    outputs, errors = zip(*(launcher.communicate(timeout=300) for launcher in launchers))
+    assert [launcher.returncode for launcher in launchers] == [0, 0, 0], errors
+    main, other, alone = ([float(x.split()[-1]) for x in out.splitlines()] for out in outputs)
+    assert (len(main), other) == (21, [])
+    assert main == pytest.approx(alone, abs=1e-5)
+    assert main[-1] > 0.7  # The accuracy.

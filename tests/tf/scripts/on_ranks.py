@@ -44,4 +44,9 @@ seen = {
     "forward": [bool(ops & collectives) for ops in graphs.values() if "Mean" in ops],
     "apply": [bool(ops & collectives) for ops in graphs.values() if "ResourceApplyMomentum" in ops],
 }
+
+normalization = tf.keras.layers.Normalization()
+normalization.adapt(np.array([[0.0], [2.0]]) + 10 * backend.rank)
+normalized = backend.runner(tf.keras.Sequential([tf.keras.Input((1,)), normalization]))
+seen["normalized"] = normalized.predict(backend.loader(np.full((2, 1), 3.0), batch_size=1)).tolist()
 Path(sys.argv[1], f"{backend.rank}.json").write_text(json.dumps(seen))

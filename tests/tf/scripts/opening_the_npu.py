@@ -36,6 +36,7 @@ backend = xaccel.get_backend(precision="auto", options=options)
 seen["precision"] = backend.precision
 seen["options"] = npu_device.global_options().as_dict()
 seen["reopening"] = refusal(xaccel.get_backend, precision="fp32", options=options)
+seen["other autocast"] = refusal(backend.autocast("fp32").__enter__)
 del os.environ["XACCEL_SIMULATE"]
 os.environ.pop("XACCEL_BACKEND_FORCED", None)
 seen["second device"] = refusal(xaccel.get_backend, "tf-cpu")

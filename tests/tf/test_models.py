@@ -1,0 +1,89 @@
+"""What Keras does behind a model's back, which must not go wrong silently."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import xaccel
+
+layers = tf.keras.layers
+DATA = np.array([[0.0], [2.0]]), np.array([[0.0], [1.0]])
+
+
+def runner(backend, model, **settings):
+    optimizer = backend.optimizers.create("sgd", model, lr=1e-30)  # Too small to move anything.
+    return backend.runner(model, optimizer, **{"loss": "mae", **settings})
+
+
+def dense(*first):
+    last = layers.Dense(1, kernel_initializer="ones")
+    return tf.keras.Sequential([tf.keras.Input((1,)), *first, last])
+
+
+class HalfBuiltKeras(tf.keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.gain = self.add_weight(name="gain", shape=(), initializer="ones")
+        self.dense = layers.Dense(1)
+
+    def call(self, x):
+        return self.gain * self.dense(x)
+
+
+class HalfBuiltModule(tf.Module):
+    def __init__(self):
+        self.gain, self.dense = tf.Variable(1.0), layers.Dense(1)
+
+    def __call__(self, x):
+        return self.gain * self.dense(x)
+
+
+@pytest.mark.parametrize(
+    "build", [HalfBuiltKeras, HalfBuiltModule, lambda: tf.keras.Sequential([layers.Dense(1)])]
+)
+def test_a_model_that_has_yet_to_make_weights_is_refused(backend, build):
+    with pytest.raises(xaccel.ConfigError, match="call it once"):
+        runner(backend, build()).train_epoch(backend.loader(DATA, batch_size=2))
+
+
+def test_a_normalization_layer_computes_with_the_statistics_that_were_loaded(backend, tmp_path):
+    adapted = layers.Normalization()
+    adapted.adapt(DATA[0] + 10)  # The mean is 11, and the variance 1.
+    runner(backend, dense(adapted)).save(tmp_path / "saved")
+    fresh, loader = runner(backend, dense(layers.Normalization())), backend.loader(DATA)
+
+    def figures():
+        outputs = fresh.predict(backend.loader(DATA[0])).ravel().tolist()
+        return outputs, fresh.evaluate(loader).loss, fresh.train_epoch(loader).loss
+
+    assert figures() == ([0, 2], 0.5, 0.5)
+    fresh.load(tmp_path / "saved")
+    assert figures() == ([-11, -9], 10.5, 10.5)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"loss": tf.keras.losses.BinaryCrossentropy(from_logits=True)},
+        {"loss": tf.keras.losses.poisson},
+        {"metrics": [tf.keras.metrics.binary_accuracy]},
+    ],
+)
+def test_a_function_that_takes_the_targets_first_is_refused(backend, settings):
+    with pytest.raises(xaccel.ConfigError, match=r"function\(targets, outputs\)"):
+        runner(backend, dense(), **settings)
+
+
+def test_the_draws_of_your_own_graph_resume_exactly(backend, tmp_path):
+    model = dense(layers.Dropout(0.5))
+
+    @tf.function
+    def draw():
+        with backend.autocast():
+            return model(tf.ones((64, 1)), training=True) + tf.random.normal([])
+
+    first = draw().numpy().tolist()
+    backend.save(tmp_path / "saved", {"model": model})
+    second = draw().numpy().tolist()
+    backend.load(tmp_path / "saved", {"model": model})
+    assert draw().numpy().tolist() == second != first
