@@ -6,15 +6,15 @@ import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tensorflow as tf
 
-from xaccel import ConfigError, Sum
-from xaccel.plugin import Average, Engine, Figure, Figures, Objective, Recipe, count_rows, tree
+from xaccel import ConfigError, Mean, Sum
+from xaccel.plugin import Average, Engine, Figure, Figures, Objective, Recipe, tree
 from xaccel_tf import gradients as grads
 from xaccel_tf.arithmetic import TensorFlowArithmetic
-from xaccel_tf.internals import autographed
+from xaccel_tf.internals import EagerTensor, autographed, layout
 from xaccel_tf.lookups import direct_lookups
 from xaccel_tf.optimizer import Optimizer
 from xaccel_tf.scaler import TensorFlowScaler
@@ -44,6 +44,7 @@ class TensorFlowEngine(Engine):
         self._predictors: dict[Any, Traced] = {}
         self._broadcasts: dict[frozenset[int], Callable[[], None]] = {}
         self._frozen: frozenset[int] = frozenset()
+        self._untrained: list[str] = []
         self._opening = True
         self._applied: bool | None = None
         self._retrace()
@@ -54,6 +55,7 @@ class TensorFlowEngine(Engine):
         if not self._broadcasts:
             self._share_weights()
         self._follow_constants()
+        self._mention_untrained()
         yield
 
     def add(self, batch: Any, rows: int, last: bool) -> Figures | None:
@@ -66,9 +68,9 @@ class TensorFlowEngine(Engine):
             return None
         figures: Figures
         if opening and last and self._fuses:
-            figures, self._applied = self._update(batch)
+            figures, self._applied = self._update(_counted(batch, rows))
         else:
-            figures, added = self._add(batch)
+            figures, added = self._add(_counted(batch, rows))
             self._window.record(added)
         return dict(figures)
 
@@ -88,7 +90,7 @@ class TensorFlowEngine(Engine):
         yield
 
     def evaluate(self, batch: Any, rows: int) -> Figures:
-        figures: Figures = self._evaluate(batch)
+        figures: Figures = self._evaluate(_counted(batch, rows))
         return figures
 
     def predictor(self, step: Callable[..., Any] | None) -> Callable[[Any], Any]:
@@ -103,6 +105,16 @@ class TensorFlowEngine(Engine):
         if frozen != self._frozen:
             self._frozen = frozen
             self._retrace()
+
+    def _mention_untrained(self) -> None:
+        covered = self._frozen | set(map(id, self._window.variables))
+        left = [key for key, v in self._weights.tensors().items() if id(v) not in covered]
+        if left and left != self._untrained:
+            self._backend.ranks.notice(
+                f"{len(left)} trainable weights, {left[0]!r} the first, are in no optimizer. After "
+                "thawing a layer, make a new one."
+            )
+        self._untrained = left
 
     def _follow_constants(self) -> None:
         """The apply graph stays, since this may happen on some ranks only."""
@@ -163,14 +175,15 @@ class TensorFlowEngine(Engine):
                 "The loss has no gradient. Compute it from the model with TensorFlow's ops, and "
                 "check that some parameter is not frozen."
             )
-        if not isinstance(self._recipe.loss, str) and not known_count:
+        own_count = isinstance(figures["loss"], Mean) and not isinstance(self._recipe.loss, str)
+        if own_count and not known_count:
             # The user's own total may be NaN where nothing was counted.
             found = [grads.kept_if(count > 0, gradient) for gradient in found]
         by_variable = dict(zip(map(id, sources), found))
         return figures, [by_variable.get(id(variable)) for variable in self._window.variables]
 
     def _trace_figures(self, batch: Any, *, training: bool) -> Figures:
-        figures = self._objective(batch, _rows(batch), training)
+        figures = self._objective(*_with_rows(batch), training)
         return {name: _widened(figure) for name, figure in figures.items()}
 
     def _traced(self, function: Callable[[Any], Any]) -> Traced:
@@ -214,12 +227,22 @@ def _refuse_targets_first(measure: Callable[..., Any]) -> None:
         )
 
 
-def _rows(batch: Any) -> Any:
-    """The samples in a batch: a number, or a tensor in a trace that serves many batch sizes."""
-    first = next((leaf for leaf in tree.leaves(batch) if tree.is_array(leaf)), None)
-    if first is not None and first.shape[0] is None:
-        return tf.shape(first)[0]
-    return count_rows(batch)
+class _Counted(NamedTuple):
+    batch: Any
+    rows: Any
+
+
+def _counted(batch: Any, rows: int) -> Any:
+    """A graph reads the usual batch's rows off its shape. With any other, they are an input."""
+    usual = type(batch) is tuple and batch and type(batch[0]) is EagerTensor
+    return batch if usual and layout(batch[0])[1][:1] == (rows,) else _Counted(batch, rows)
+
+
+def _with_rows(given: Any) -> _Counted:
+    """The reverse, in a trace. One that serves many batch sizes has its rows in a tensor."""
+    if isinstance(given, _Counted):
+        return given
+    return _Counted(given, given[0].shape[0] or tf.shape(given[0])[0])
 
 
 def _widened(figure: Figure) -> Figure:

@@ -59,6 +59,23 @@ class EagerRandom(RandomSource):
         internals.set_eager_seeds(state[0], generator)
 
 
+class GeneratorRandom(RandomSource):
+    """A `tf.random.Generator`, such as each of Keras 2.6's image augmentation layers has."""
+
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+
+    def seed(self, seed: int) -> None:
+        # A seed would only set the counter, and leave all ranks on one stream.
+        self._generator.reset_from_key_counter(seed, [0, 0])
+
+    def get_state(self) -> Any:
+        return tuple(self._generator.state.numpy().tolist())
+
+    def set_state(self, state: Any) -> None:
+        self._generator.state.assign(list(state))
+
+
 class TracedRandom(RandomSource):
     """What a runner's step draws from: a key, and a count of the draws so far."""
 

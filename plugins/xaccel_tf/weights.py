@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from xaccel import ConfigError
 from xaccel.plugin import RandomSource, Weights, is_keras, keras_generators, keras_weights
+from xaccel_tf.randomness import GeneratorRandom
 
 
 def as_variable(value: object) -> Any:
@@ -50,6 +51,9 @@ class ModelWeights(Weights):
     def parameter_keys(self) -> dict[int, str]:
         return {id(variable): key for key, variable in self._variables.items()}
 
+    def finite_keys(self) -> list[str]:
+        return [key for key, v in self._variables.items() if v.trainable or "moving_" in key]
+
     def load(self, tensors: Mapping[str, Any]) -> None:
         for key, variable in self._variables.items():
             variable.assign(tensors[key])
@@ -66,16 +70,22 @@ class ModelWeights(Weights):
         return [tensor.numpy().tobytes() for pair in pairs for tensor in pair]
 
     def generators(self) -> dict[str, RandomSource]:
-        return {
+        sources: dict[str, RandomSource] = {
             f"{path} {key}".strip(): source
             for path, part in _parts(self._model)
             for key, source in (keras_generators(part) if is_keras(part) else {}).items()
         }
+        for place, layer in enumerate(self._layers()):
+            if isinstance(getattr(layer, "_rng", None), tf.random.Generator):
+                sources[f"layer {place}"] = GeneratorRandom(layer._rng)
+        return sources
 
     def _normalizations(self) -> list[Any]:
+        return [layer for layer in self._layers() if hasattr(layer, "adapt_mean")]
+
+    def _layers(self) -> list[Any]:
         models = [part for _, part in _parts(self._model) if is_keras(part)]
-        layers = [layer for model in models for layer in model._flatten_layers()]
-        return [layer for layer in layers if hasattr(layer, "adapt_mean")]
+        return [layer for model in models for layer in model._flatten_layers()]
 
 
 def unbuilt_error() -> ConfigError:
@@ -89,9 +99,15 @@ def unbuilt_error() -> ConfigError:
 
 def _weights_of(layer: Any) -> Any:
     try:
-        return layer.weights
+        weights = layer.weights
     except ValueError as error:  # Keras 2.6 raises this where Keras 3 gives an empty list.
         raise unbuilt_error() from error
+    if any(as_variable(weight) is None for weight in weights):
+        raise ConfigError(
+            "Keras 2.6 counts an adapted vocabulary among the weights, and xaccel can neither "
+            "save nor share it. Build the layer with vocabulary=adapted_layer.get_vocabulary()."
+        )
+    return weights
 
 
 def trainable(model: Any) -> list[Any]:

@@ -74,8 +74,37 @@ def test_a_function_that_takes_the_targets_first_is_refused(backend, settings):
         runner(backend, dense(), **settings)
 
 
+def test_image_augmentation_resumes_exactly_and_differs_between_ranks(backend, tmp_path):
+    model = tf.keras.Sequential([tf.keras.Input((4, 4, 1)), layers.RandomRotation(0.3, seed=1)])
+    model.add(layers.Dense(1))
+    objects = {"model": model, "scaler": backend.loss_scaler()}
+
+    def draw(rank=0):
+        backend.load(tmp_path / "saved", objects)
+        backend.generators([model]).branch(rank)
+        return model(np.arange(16.0).reshape(1, 4, 4, 1), training=True).numpy().tolist()
+
+    backend.save(tmp_path / "saved", objects)
+    assert draw() == draw() != draw(rank=1)
+
+
+@pytest.mark.skipif(not tf.__version__.startswith("2.6."), reason="Only Keras 2.6 does this.")
+def test_an_adapted_vocabulary_is_refused_with_a_remedy_that_works(backend):
+    def model(lookup):
+        return tf.keras.Sequential([tf.keras.Input((1,), dtype="string"), lookup, embedding])
+
+    adapted, embedding = layers.StringLookup(), layers.Embedding(3, 1)
+    adapted.adapt(["a", "b"])
+    with pytest.raises(xaccel.ConfigError, match="get_vocabulary"):
+        runner(backend, model(adapted))
+    given = runner(backend, model(layers.StringLookup(vocabulary=adapted.get_vocabulary())))
+    words = np.array([["a"]])
+    assert given.predict([words]).item() == embedding(adapted(words)).numpy().item()
+
+
 def test_the_draws_of_your_own_graph_resume_exactly(backend, tmp_path):
     model = dense(layers.Dropout(0.5))
+    objects = {"model": model, "scaler": backend.loss_scaler()}
 
     @tf.function
     def draw():
@@ -83,7 +112,26 @@ def test_the_draws_of_your_own_graph_resume_exactly(backend, tmp_path):
             return model(tf.ones((64, 1)), training=True) + tf.random.normal([])
 
     first = draw().numpy().tolist()
-    backend.save(tmp_path / "saved", {"model": model})
+    backend.save(tmp_path / "saved", objects)
     second = draw().numpy().tolist()
-    backend.load(tmp_path / "saved", {"model": model})
+    backend.load(tmp_path / "saved", objects)
     assert draw().numpy().tolist() == second != first
+
+
+def test_a_thawed_layer_that_no_optimizer_holds_gets_one_notice(backend, caplog):
+    hidden, loader = layers.Dense(1), backend.loader(DATA)
+    model, hidden.trainable = dense(hidden), False
+    trainer = runner(backend, model)
+    trainer.train_epoch(loader)
+    assert "no optimizer" not in caplog.text
+    hidden.trainable = True
+    trainer.fit(loader, epochs=3)
+    assert caplog.text.count("'0.kernel' the first, are in no optimizer") == 1
+
+
+def test_a_mask_of_infinities_is_no_sign_of_divergence(backend):
+    model = HalfBuiltModule()
+    model.mask, model.norm = tf.Variable(-np.inf, trainable=False), layers.BatchNormalization()
+    model.norm.build((None, 1))
+    norm = [f"norm.{name}" for name in ("gamma", "beta", "moving_mean", "moving_variance")]
+    assert backend.weights(model).finite_keys() == ["gain", *norm]

@@ -79,6 +79,13 @@ def test_text_numbers_and_ragged_tensors_are_inputs_and_not_constants(backend):
     assert (len(traces), model.w.numpy()) == (1, -(112 + 223))
 
 
+def test_a_batch_weighs_as_many_rows_as_the_core_counts(backend):
+    model = scalar()
+    batches = [({"edges": np.ones(9 - n)}, np.full(n, float(n))) for n in range(1, 8)]
+    result = train(backend, model, lambda m, batch: m.w * batch[1][0], batches, accumulate=7)
+    assert (result.samples, model.w.numpy()) == (28, -140 / 28)
+
+
 def test_a_step_may_branch_on_a_tensor(backend):
     def step(model, batch):
         if batch[0] > 0:  # noqa: SIM108
