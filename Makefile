@@ -4,9 +4,8 @@ ENVS ?=
 ARGS ?=
 
 # The matrix also needs Python 3.9 and 3.13. pyenv hides all but the selected version.
-ifneq ($(shell command -v pyenv),)
-export PYENV_VERSION := $(shell (pyenv version-name; pyenv versions --bare --skip-aliases) | paste -sd: -)
-endif
+PYENV_BINS := $(wildcard $(shell pyenv root 2>/dev/null || echo /nonexistent)/versions/3.*/bin)
+export PATH := $(PATH)$(subst $() :,:,$(addprefix :,$(PYENV_BINS)))
 
 .PHONY: demo test bench
 
