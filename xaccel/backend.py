@@ -23,6 +23,7 @@ from xaccel.ranks import Ranks
 from xaccel.runner.recipe import make_recipe
 from xaccel.sharding import Sharding
 from xaccel.specs import Request
+from xaccel.storage import HostTensor
 
 if TYPE_CHECKING:
     from xaccel.runner.runner import EpochRunner
@@ -100,15 +101,17 @@ class Backend(BackendHooks):
 
         The result is of the same kind. It is worked out on the host, exactly for integers.
         """
-        result = reduce(self.ranks, np.asarray(self.to_numpy(value)), op)
+        mine = np.asarray(self.to_numpy(value))
+        result = reduce(self.ranks, mine, op)
         if self.is_tensor(value):
-            return self.place(result)
+            return self._as_tensor(result, mine, value)
         return result if result.ndim or isinstance(value, np.ndarray) else result.item()
 
     def gather(self, array: Any) -> Any:
         """Every rank's array or tensor, joined in rank order. Their lengths may differ."""
-        result = concatenate(self.ranks.share(np.atleast_1d(self.to_numpy(array))))
-        return self.place(result) if self.is_tensor(array) else result
+        mine = np.atleast_1d(self.to_numpy(array))
+        result = concatenate(self.ranks.share(mine))
+        return self._as_tensor(result, mine, array) if self.is_tensor(array) else result
 
     def print(self, *values: object, **options: Any) -> None:
         """`print`, on the main rank only."""
@@ -331,6 +334,11 @@ class Backend(BackendHooks):
         if self.ranks.draw_alike:
             self.generators([model]).branch(self.rank)
             self.ranks.draw_alike = False
+
+    def _as_tensor(self, result: Any, mine: Any, like: Any) -> Any:
+        if result.dtype == np.float64 and mine.dtype != np.float64:  # The device may have none.
+            result = result.astype(np.float32)
+        return self.from_host(HostTensor(result.dtype.name, result), like)
 
     def _settle_seed(self, seed: int | None) -> int:
         return self._seed if seed is None else whole("seed", seed, least=0)

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from xaccel.loading.foreign import LoaderView
 from xaccel.randomness import RandomSource
 from xaccel.storage import HostTensor
 from xaccel.weights import Weights
@@ -36,6 +37,10 @@ class BackendHooks(ABC):
     @abstractmethod
     def from_host(self, saved: HostTensor, like: Any) -> Any:
         """The reverse: a tensor where the tensor `like` is, or on the host if that is None."""
+
+    @abstractmethod
+    def assign(self, parameter: Any, value: Any) -> None:
+        """Copy a host tensor into a parameter that an optimizer holds."""
 
     @abstractmethod
     def weights(self, model: object) -> Weights | None:
@@ -81,6 +86,6 @@ class BackendHooks(ABC):
         """Whether `data` can only be iterated, although it has `__len__` and `__getitem__`."""
         return False
 
-    def whole_dataset(self, loader: Iterable[Any]) -> Any:
-        """The dataset of a framework's loader that reads all of it on every rank, or else None."""
-        return None
+    def view_loader(self, data: Iterable[Any]) -> LoaderView:
+        """What can be known of an iterable, which may be one of the framework's own loaders."""
+        return LoaderView(data)

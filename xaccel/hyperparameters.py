@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from xaccel.arguments import choice, flag, positive
@@ -39,7 +39,7 @@ def complete(name: str, defaults: Mapping[str, Any], given: Mapping[str, Any]) -
 
 
 def _betas(value: object) -> tuple[float, ...]:
-    if isinstance(value, Sequence) and len(value) == 2:
+    if isinstance(value, Collection) and len(value) == 2:
         betas = tuple(positive("Each of betas", beta, or_zero=True) for beta in value)
         if max(betas) < 1:
             return betas

@@ -141,6 +141,8 @@ class OptimizerFactory(ABC):
     def _groups(self, name: str, params: Any, defaults: dict[str, Any]) -> list[Group]:
         if isinstance(params, Iterator):
             params = list(params)
+        if isinstance(params, dict) and "params" in params:
+            params = [params]
         grouped = isinstance(params, (list, tuple)) and any(isinstance(p, Mapping) for p in params)
         groups = []
         for given in params if grouped else [{"params": params}]:
@@ -150,12 +152,13 @@ class OptimizerFactory(ABC):
             settings = complete(name, defaults, overrides)
             if "name" in given:
                 settings["name"] = given["name"]
-            groups.append(Group(self.collect(given["params"]), settings))
+            distinct = {id(parameter): parameter for parameter in self.collect(given["params"])}
+            groups.append(Group(list(distinct.values()), settings))
         identities = [id(parameter) for group in groups for parameter in group.parameters]
         if not identities:
             raise ConfigError("params holds no parameters. Pass a built model, or its parameters.")
         if len(set(identities)) < len(identities):
-            raise ConfigError("A parameter is in params twice. Put each in exactly one group.")
+            raise ConfigError("A parameter is in two groups. Put each in exactly one.")
         return groups
 
     @abstractmethod

@@ -4,6 +4,8 @@ from xaccel import tree
 from xaccel.arguments import choice, flag, positive
 from xaccel.cluster import Cluster
 from xaccel.keras_layout import is_keras, keras_generators, keras_weights
+from xaccel.loading.foreign import LoaderView
+from xaccel.loading.rows import count_rows
 from xaccel.optimizers import Group, OptimizerState
 from xaccel.randomness import RandomSource
 from xaccel.runner.engine import Engine
@@ -12,7 +14,6 @@ from xaccel.runner.objective import Arithmetic, Objective
 from xaccel.runner.recipe import Recipe, wrong_framework
 from xaccel.specs import API_VERSION, Probe, Request
 from xaccel.storage import HostTensor
-from xaccel.tree import map_leaves
 from xaccel.weights import Weights
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "Figures",
     "Group",
     "HostTensor",
+    "LoaderView",
     "Objective",
     "OptimizerState",
     "Probe",
@@ -33,11 +35,11 @@ __all__ = [
     "Request",
     "Weights",
     "choice",
+    "count_rows",
     "flag",
     "is_keras",
     "keras_generators",
     "keras_weights",
-    "map_leaves",
     "positive",
     "tree",
     "wrong_framework",

@@ -62,15 +62,16 @@ class ShardedSampler(ABC):
 
     def batches(self) -> Iterator[Indices]:
         """This rank's part of each global batch. A short last batch may leave a rank's empty."""
-        for order, start in self._pass():
-            yield from self._sharding.batches(order, self._size, start)
+        first, epochs = self._begin()
+        batches = (b for order, at in epochs for b in self._sharding.batches(order, self._size, at))
+        for batch, last in _with_last(batches):
+            if last:
+                self._finish(first)
+            yield batch
+        self._finish(first)
 
     def __iter__(self) -> Iterator[int]:
-        return itertools.chain.from_iterable(
-            order(positions).tolist()
-            for order, start in self._pass()
-            for positions in self._sharding.chunks(self._size, start)
-        )
+        return itertools.chain.from_iterable(self._runs())
 
     def __len__(self) -> int:
         """The number of indices that this rank's next pass gives."""
@@ -84,12 +85,34 @@ class ShardedSampler(ABC):
     def as_dataset(self) -> Any:
         """This rank's indices as the framework's own kind of dataset."""
 
-    def _pass(self) -> Iterator[tuple[Callable[[Indices], Indices], int]]:
-        """The order and the starting position of each epoch in the next pass."""
+    def _runs(self) -> Iterator[list[int]]:
+        first, epochs = self._begin()
+        chunks = (order(c) for order, at in epochs for c in self._sharding.chunks(self._size, at))
+        for chunk, last in _with_last(filter(len, chunks)):
+            if last:  # The pass ends with its last index: zip, for one, never asks for more.
+                yield chunk[:-1].tolist()
+                self._finish(first)
+            yield chunk[-1 if last else 0 :].tolist()
+        self._finish(first)
+
+    def _begin(self) -> tuple[int, Iterator[tuple[Callable[[Indices], Indices], int]]]:
+        """The pass's first epoch, and the order and the starting position of each epoch in it."""
         done, start = divmod(self._start, self._sharding.end(self._size))
         first, self._start = self.epoch, 0
-        for epoch in range(first + done, first + self._epochs):
-            yield Permutation(self._size, self._seed, epoch) if self._shuffle else np.asarray, start
-            start = 0
+        orders = map(self._order, range(first + done, first + self._epochs))
+        return first, zip(orders, itertools.chain([start], itertools.repeat(0)))
+
+    def _order(self, epoch: int) -> Callable[[Indices], Indices]:
+        return Permutation(self._size, self._seed, epoch) if self._shuffle else np.asarray
+
+    def _finish(self, first: int) -> None:
         if self.epoch == first:  # A call of set_epoch during the pass stands.
             self.epoch = first + self._epochs
+
+
+def _with_last(items: Iterator[Indices]) -> Iterator[tuple[Indices, bool]]:
+    item = next(items, None)
+    while item is not None:
+        following = next(items, None)
+        yield item, following is None
+        item = following

@@ -23,12 +23,17 @@ def is_text_column(value: object) -> bool:
     return len(value) > 0 and all(isinstance(item, (str, bytes)) for item in value)
 
 
+def moves_itself(value: object) -> bool:
+    """Whether `value` has a `to` method, as a PackedSequence has. It knows best how to move."""
+    return callable(getattr(value, "to", None))
+
+
 def children(node: Any) -> dict[Any, Any] | None:
     """The parts of a container by key, or None for a leaf."""
     if isinstance(node, Mapping):
         return dict(node)
-    if hasattr(node, "to") or is_text_column(node):
-        return None  # An object that can move itself, such as a PackedSequence, knows best how.
+    if moves_itself(node) or is_text_column(node):
+        return None
     if isinstance(node, (tuple, list)):
         return dict(enumerate(node))
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
@@ -40,7 +45,8 @@ def rebuild(node: Any, parts: dict[Any, Any]) -> Any:
     """A container of the same type as `node` that holds `parts`."""
     if isinstance(node, (tuple, list)):
         return getattr(type(node), "_make", type(node))(list(parts.values()))
-    if type(node) is dict or (isinstance(node, Mapping) and not isinstance(node, MutableMapping)):
+    copyable = isinstance(node, dict) or hasattr(node, "__copy__")  # Others would share their data.
+    if type(node) is dict or (isinstance(node, Mapping) and not copyable):
         return parts
     # A copy keeps what a constructor would lose, such as a BatchEncoding's offsets.
     twin = copy.copy(node)
@@ -97,22 +103,6 @@ def plain(tree: Any) -> Any:
         return tree
     parts = {key: plain(part) for key, part in parts.items()}
     return tuple(parts.values()) if isinstance(tree, (tuple, list)) else parts
-
-
-def count_rows(batch: Any) -> int:
-    """The samples in a batch: the length of its first array's leading axis."""
-    if type(batch) in (tuple, list) and batch:
-        shape: Sequence[int] = getattr(batch[0], "shape", ())
-        if len(shape):
-            return int(shape[0])
-    found = list(leaves(batch))
-    for leaf in found:
-        if is_array(leaf):
-            return int(leaf.shape[0])
-    for leaf in found:
-        if is_text_column(leaf):
-            return len(leaf)
-    return len(batch) if isinstance(batch, list) else min(len(found), 1)
 
 
 def slice_rows(batch: Any, rows: slice) -> Any:

@@ -28,6 +28,10 @@ class Weights(ABC):
     def load(self, tensors: Mapping[str, Any]) -> None:
         """Copy in the framework's host tensors, which the core has checked against `layout`."""
 
+    def finite_keys(self) -> list[str]:
+        """The keys of a sound checkpoint that hold no NaN or infinity. A mask may rightly."""
+        return list(self.parameter_keys().values())
+
     def generators(self) -> dict[str, RandomSource]:
         """Random generators that the model owns, as the layers of Keras 3 do."""
         return {}

@@ -9,8 +9,9 @@ from typing import Any, ClassVar
 import torch
 
 import xaccel
-from xaccel.plugin import HostTensor, RandomSource, Request, wrong_framework
+from xaccel.plugin import HostTensor, LoaderView, RandomSource, Request, tree, wrong_framework
 from xaccel_torch import loading, tensors
+from xaccel_torch.data_loader import DataLoaderView
 from xaccel_torch.engine import TorchRunner
 from xaccel_torch.generators import DeviceRandom, HostRandom
 from xaccel_torch.groups import Groups
@@ -138,11 +139,15 @@ class TorchBackend(xaccel.Backend):
         leaf = tensors.narrowed(leaf, self.has_float64)
         if isinstance(leaf, torch.Tensor):
             return leaf if leaf.device == self.device else leaf.to(self.device)
-        return leaf.to(self.device) if hasattr(leaf, "to") else leaf
+        moved = leaf.to(self.device) if tree.moves_itself(leaf) else None
+        return leaf if moved is None else moved  # Some move in place.
 
     def from_host(self, saved: HostTensor, like: Any) -> torch.Tensor:
         tensor = tensors.from_host(saved)
         return tensor if like is None else tensor.to(like.device)
+
+    def assign(self, parameter: Any, value: Any) -> None:
+        parameter.detach().copy_(value)
 
     def weights(self, model: object) -> TorchWeights | None:
         return weights_of(model, self.device)
@@ -162,8 +167,10 @@ class TorchBackend(xaccel.Backend):
     def is_stream(self, data: object) -> bool:
         return isinstance(data, torch.utils.data.IterableDataset)
 
-    def whole_dataset(self, loader: Iterable[Any]) -> Any:
-        return loading.whole_dataset(loader)
+    def view_loader(self, data: Iterable[Any]) -> LoaderView:
+        if isinstance(data, torch.utils.data.DataLoader):
+            return DataLoaderView(data)
+        return LoaderView(data)
 
     def map_in_workers(
         self, function: Callable[[Any], Any], jobs: Iterator[Any], workers: int, prefetch: int

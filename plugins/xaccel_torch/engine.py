@@ -16,6 +16,7 @@ from xaccel_torch.arithmetic import TorchArithmetic, widened
 from xaccel_torch.optimizers.state import move_state
 from xaccel_torch.parallel import Reducer
 from xaccel_torch.tensors import autocast
+from xaccel_torch.undo import Undo
 from xaccel_torch.update import clear, parameters_of, update
 from xaccel_torch.window import Window
 
@@ -39,6 +40,8 @@ class TorchEngine(Engine):
         _check_model(backend, recipe.model)
         weights.move()
         for optimizer in recipe.optimizers:
+            if isinstance(optimizer, torch.optim.LBFGS):
+                raise xaccel.ConfigError("LBFGS needs a closure, so it needs a loop of your own.")
             move_state(optimizer, backend.device)
         self._backend, self._recipe, self._weights = backend, recipe, weights
         self._objective = Objective(recipe, TorchArithmetic(weights.model))
@@ -46,15 +49,19 @@ class TorchEngine(Engine):
         self._window = Window(backend, recipe.accumulate)
         self._reducer = Reducer(backend, recipe) if backend.world_size > 1 else None
         self._parameters: list[Tensor] = []
+        self._statistics = Undo()
+        self._notice: str | None = None
         self._ranks_agree = False
 
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
-        model = self._recipe.model
-        if not model.training:  # Otherwise leave the modes be: a frozen batch norm stays frozen.
-            model.train()
-        everything = [*model.parameters(), *parameters_of(self._recipe.optimizers)]
-        self._parameters = list({id(parameter): parameter for parameter in everything}.values())
+        model, held = self._recipe.model, parameters_of(self._recipe.optimizers)
+        notice = self._weights.begin_training({id(parameter) for parameter in held})
+        if notice and notice != self._notice:
+            self._backend.ranks.notice(notice)
+        self._notice = notice
+        self._parameters = list({id(p): p for p in [*model.parameters(), *held]}.values())
+        self._statistics.watch(self._weights.running_statistics())
         self._clear()
         with self._advising(), torch.enable_grad():
             self._agree_on_weights()
@@ -63,6 +70,7 @@ class TorchEngine(Engine):
     def add(self, batch: Any, rows: int, last: bool) -> Figures | None:
         if self._recipe.scaler is not None:
             self._backend.open_window()
+            self._statistics.remember()
         if self._reducer is None:
             figures = None if batch is None else self._figures(batch, rows, True)
             self._backward(figures, _loss(figures), last)
@@ -85,6 +93,8 @@ class TorchEngine(Engine):
         applied = update(self._backend, recipe.optimizers, scale, recipe.clip_norm)
         if applied:
             self._weights.constrain()
+        else:
+            self._statistics.undo()
         self._clear()
         return applied
 
@@ -143,12 +153,13 @@ class TorchEngine(Engine):
     def _agree_on_weights(self) -> None:
         if not self._ranks_agree:
             values = self._weights.tensors().values()
-            self._backend.groups.broadcast(v for v in values if isinstance(v, Tensor))
+            self._backend.groups.broadcast([v for v in values if isinstance(v, Tensor)])
             self._ranks_agree = True
 
     def _clear(self) -> None:
         clear(self._backend, self._parameters)
         self._window.reset()
+        self._statistics.forget()
 
     @contextlib.contextmanager
     def _advising(self) -> Iterator[None]:

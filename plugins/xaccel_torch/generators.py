@@ -9,15 +9,24 @@ import torch
 from xaccel.plugin import RandomSource
 
 
+@dataclass(frozen=True)
 class HostRandom(RandomSource):
+    """The global generator, or one of the user's."""
+
+    own: torch.Generator | None = None
+
     def seed(self, seed: int) -> None:
-        torch.default_generator.manual_seed(seed)  # torch.manual_seed would seed the devices too.
+        self._generator.manual_seed(seed)  # torch.manual_seed would seed the devices too.
 
     def get_state(self) -> bytes:
-        return bytes(torch.get_rng_state().numpy().data)
+        return bytes(self._generator.get_state().numpy().data)
 
     def set_state(self, state: bytes) -> None:
-        torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        self._generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+    @property
+    def _generator(self) -> torch.Generator:
+        return torch.default_generator if self.own is None else self.own
 
 
 @dataclass(frozen=True)

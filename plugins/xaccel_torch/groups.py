@@ -5,12 +5,13 @@ from __future__ import annotations
 import atexit
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 import xaccel
 from xaccel.plugin import Cluster
@@ -49,15 +50,13 @@ class Groups:
         dist.all_gather(everyone, mine, group=self.host)
         return [bytes(each.numpy().data) for each in everyone]
 
-    def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Give every rank rank 0's values."""
-        for tensor in tensors if self.device is not None else ():
-            packed = tensor.detach().contiguous()
-            real = torch.view_as_real(packed) if packed.is_complex() else packed
-            # dist.broadcast asks for the CUDA capability, which fails after transfer_to_npu.
-            self.device.broadcast([real], dist.BroadcastOptions()).wait()
-            if not tensor.is_contiguous():
-                tensor.detach().copy_(packed)
+    def broadcast(self, tensors: Sequence[Tensor]) -> None:
+        """Give every rank rank 0's values, in few messages."""
+        if self.device is not None and tensors:
+            real = [
+                torch.view_as_real(t) if t.is_complex() else t for t in map(Tensor.detach, tensors)
+            ]
+            torch._C._distributed_c10d._broadcast_coalesced(self.device, real, 2**26, 0)
 
 
 @functools.cache

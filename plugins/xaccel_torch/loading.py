@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import data
 
@@ -19,6 +21,20 @@ class TorchSampler(xaccel.ShardedSampler, data.Sampler[int]):
     def as_dataset(self) -> data.IterableDataset[int]:
         return _Stream(self.__iter__)
 
+    def set_pass(self, count: int) -> None:
+        """For the runner, whose every epoch is one pass, however many epochs that streams."""
+        self.set_epoch(count * self._epochs)
+
+    def peek(self) -> Any:
+        """For the runner: the next pass's indices, without starting it."""
+        return np.fromiter(copy.copy(self), np.int64)
+
+    def describe_order(self) -> str:
+        """For the runner: all that fixes the global order."""
+        sharding, seed = self._sharding, self._seed if self._shuffle else None
+        blocks = f", in {sharding.world_size} blocks" if sharding.contiguous else ""
+        return f"{self._epochs} x {sharding.end(self._size)} of {self._size}, seed {seed}{blocks}"
+
 
 def map_in_workers(
     function: Callable[[Any], Any], jobs: Iterator[Any], workers: int, prefetch: int
@@ -28,16 +44,6 @@ def map_in_workers(
 
 def iterate_in_worker(start: Callable[[], Iterator[Any]], prefetch: int) -> Iterator[Any]:
     return _run_workers(_Stream(start), None, 1, prefetch)
-
-
-def whole_dataset(loader: Iterable[Any]) -> Any:
-    """The dataset of a DataLoader whose sampler knows nothing of ranks."""
-    batches = getattr(loader, "batch_sampler", None)
-    sampler = getattr(batches, "sampler", None) if batches is not None else None
-    if isinstance(loader, data.DataLoader) and batches is None:
-        sampler = loader.sampler
-    unaware = (data.SequentialSampler, data.RandomSampler, data.WeightedRandomSampler)
-    return getattr(loader, "dataset", None) if isinstance(sampler, unaware) else None
 
 
 @dataclass
@@ -65,7 +71,7 @@ def _run_workers(
         sampler=jobs,
         num_workers=workers,
         collate_fn=_as_it_is,
-        worker_init_fn=_outlast_sigterm,
+        worker_init_fn=outlast_sigterm,
         generator=torch.Generator(),  # Or it would draw from the global one, and shift dropout.
         prefetch_factor=max(prefetch, 1),
     )
@@ -76,7 +82,7 @@ def _as_it_is(batch: Any) -> Any:
     return batch
 
 
-def _outlast_sigterm(worker: int) -> None:
+def outlast_sigterm(worker: int) -> None:
     """Heed SIGTERM from the parent alone.
 
     A scheduler signals every process, and a worker's death would stop its parent from saving.

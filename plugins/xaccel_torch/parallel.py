@@ -7,10 +7,12 @@ step. So the step gets the user's own model, and may call any part of it, or lea
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from xaccel.plugin import Recipe
@@ -38,19 +40,24 @@ class Reducer:
     def __init__(self, backend: TorchBackend, recipe: Recipe) -> None:
         self._backend = backend
         self._recipe = recipe
-        self._trained: list[int] = []
+        modules = list(recipe.model.modules())
+        self._lookups = [m for m in modules if isinstance(m, (nn.Embedding, nn.EmbeddingBag))]
+        self._with_buffers = [module for module in modules if module._buffers]
+        # What DDP reduces. Frozen parameters stay out until they get a gradient, to save memory.
+        self._known = {id(p): p for p in parameters_of(recipe.optimizers) if p.requires_grad}
         self._ddp: Any = None
+        self._window_open = False
 
     @contextlib.contextmanager
     def batch(self, last: bool) -> Iterator[Callable[..., tuple[Tensor | None, Tensor]]]:
         """The scope of one forward and backward pass. It gives the function that runs the first."""
-        parameters = [p for p in parameters_of(self._recipe.optimizers) if p.requires_grad]
-        if self._ddp is None or [id(p) for p in parameters] != self._trained:
-            self._build(parameters)
+        if not self._window_open:
+            self._open_window()
         with contextlib.nullcontext() if last else self._ddp.no_sync():
-            sparse = self._sparse_weights() if last else []
+            sparse = [m.weight for m in self._lookups if last and m.sparse]
             # DDP's buckets are dense, and neither nccl nor hccl reduces a sparse tensor.
-            hooks = [weight.register_post_accumulate_grad_hook(_densify) for weight in sparse]
+            trained = [weight for weight in sparse if weight.requires_grad]
+            hooks = [weight.register_post_accumulate_grad_hook(_densify) for weight in trained]
             try:
                 for weight in sparse:
                     _densify(weight)
@@ -59,26 +66,50 @@ class Reducer:
                 for hook in hooks:
                     hook.remove()
         if last:
-            self._ddp.module.anchor.grad = None
+            self._ddp.module.anchor.grad, self._window_open = None, False
+            self._reduce_thawed()
             self._sparsify()
 
     def forget(self) -> None:
         """Drop DDP, which does not recover from a pass that an error cut short."""
-        self._ddp = None
+        self._ddp, self._window_open = None, False
 
-    def _build(self, parameters: list[Tensor]) -> None:
-        self._ddp = None  # First, so that its hooks leave the parameters.
-        self._ddp = nn.parallel.DistributedDataParallel(
-            _Step(parameters, self._backend.device),
-            process_group=self._backend.groups.device,
-            find_unused_parameters=True,
-        )
-        self._trained = [id(parameter) for parameter in parameters]
-        lookups = (nn.Embedding, nn.EmbeddingBag)
-        self._lookups = [m for m in self._recipe.model.modules() if isinstance(m, lookups)]
+    def _open_window(self) -> None:
+        self._window_open = True
+        if self._ddp is None:
+            frozen = [
+                parameter for parameter in self._known.values() if not parameter.requires_grad
+            ]
+            for parameter in frozen:
+                parameter.requires_grad_(True)
+            self._ddp = nn.parallel.DistributedDataParallel(
+                _Step(list(self._known.values()), self._backend.device),
+                process_group=self._backend.groups.device,
+                find_unused_parameters=True,
+            )
+            for parameter in frozen:
+                parameter.requires_grad_(False)
+        # As DDP does for a model that it wraps. A checkpoint holds only rank 0's buffers.
+        buffers = [
+            buffer
+            for module in self._with_buffers
+            for name, buffer in module._buffers.items()
+            if buffer is not None and name not in module._non_persistent_buffers_set
+        ]
+        self._backend.groups.broadcast(buffers)
 
-    def _sparse_weights(self) -> list[Tensor]:
-        return [m.weight for m in self._lookups if m.sparse and m.weight.requires_grad]
+    def _reduce_thawed(self) -> None:
+        """Reduce the gradients that DDP did not know of, and have it rebuilt with them."""
+        backend, held = self._backend, parameters_of(self._recipe.optimizers)
+        others = [parameter for parameter in held if id(parameter) not in self._known]
+        used = backend.ranks.any(*(p.grad is not None for p in others)) if others else ()
+        for parameter in itertools.compress(others, used):
+            _densify(parameter)
+            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            total = gradient.contiguous()
+            dist.all_reduce(total, group=backend.groups.device)
+            parameter.grad = gradient.copy_(total / backend.world_size)
+            self._known[id(parameter)], self._ddp = parameter, None
 
     def _sparsify(self) -> None:
         picky = [o for o in self._recipe.optimizers if isinstance(o, torch.optim.SparseAdam)]

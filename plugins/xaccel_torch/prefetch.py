@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from xaccel.plugin import map_leaves
+from xaccel.plugin import tree
 from xaccel_torch.tensors import narrowed
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def copy_ahead(backend: TorchBackend, batches: Iterator[Any], depth: int) -> Ite
                 copies.append(pinned.to(device, non_blocking=True))
             return copies[-1]
 
-        return map_leaves(copy, batch), copies, side.record_event()
+        return tree.map_leaves(copy, batch), copies, side.record_event()
 
     def finish(batch: Any, copies: list[torch.Tensor], copied: Any) -> Any:
         current = module.current_stream(device)

@@ -42,6 +42,23 @@ class TorchWeights(Weights):
         saved = {id(tensor) for tensor in self.tensors().values()}
         return [buffer for buffer in self.model.buffers() if id(buffer) in saved]
 
+    def running_statistics(self) -> list[torch.Tensor]:
+        """Those of the batch norms, which one overflow would spoil for good."""
+        norms = [m for m in self.model.modules() if "running_var" in m._buffers]
+        return [buffer for norm in norms for buffer in norm.buffers(recurse=False)]
+
+    def begin_training(self, held: set[int]) -> str | None:
+        """Get ready to train the parameters with these ids. Return anything worth a notice."""
+        if not self.model.training:  # Otherwise leave the modes be: a frozen norm stays frozen.
+            self.model.train()
+        resting = [name for name, module in self.model.named_modules() if not module.training]
+        tops = [name for name in resting if name.rpartition(".")[0] not in resting]
+        return (
+            f"{_some(tops)} will train in eval mode. If not meant, call model.train()."
+            if tops
+            else None
+        )
+
     def constrain(self) -> None:
         """Do what the model asks for after each update."""
 
@@ -59,6 +76,10 @@ class TorchWeights(Weights):
     def parameter_keys(self) -> dict[int, str]:
         return {id(parameter): key for key, parameter in self.model.named_parameters()}
 
+    def finite_keys(self) -> list[str]:
+        running = {id(tensor) for tensor in self.running_statistics()}
+        return [*super().finite_keys(), *(k for k, v in self.tensors().items() if id(v) in running)]
+
     def load(self, tensors: Mapping[str, Any]) -> None:
         state = collections.OrderedDict(tensors)
         # Without its modules' versions, torch takes a state for an old one and converts it.
@@ -69,7 +90,7 @@ class TorchWeights(Weights):
 class KerasWeights(TorchWeights):
     def __init__(self, model: Any, device: torch.device) -> None:
         super().__init__(model, device)
-        self._constrained = [v for v in model.trainable_weights if v.constraint is not None]
+        self._constrained: list[Any] = []
 
     def trainable(self) -> list[torch.Tensor]:
         keras_weights(self.model)  # It refuses a model that is not built.
@@ -77,6 +98,17 @@ class KerasWeights(TorchWeights):
 
     def statistics(self) -> list[torch.Tensor]:
         return [variable.value for variable in self.model.non_trainable_weights]
+
+    def running_statistics(self) -> list[torch.Tensor]:
+        return [v.value for v in self.model.non_trainable_weights if v.name.startswith("moving_")]
+
+    def begin_training(self, held: set[int]) -> str | None:
+        trainable = self.model.trainable_weights
+        self._constrained = [v for v in trainable if v.constraint and id(v.value) in held]
+        left = [variable.path for variable in trainable if id(variable.value) not in held]
+        return (
+            f"{_some(left)} are in no optimizer. After thawing, make a new one." if left else None
+        )
 
     def constrain(self) -> None:
         for variable in self._constrained:
@@ -94,3 +126,7 @@ class KerasWeights(TorchWeights):
 
     def generators(self) -> dict[str, RandomSource]:
         return keras_generators(self.model)
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

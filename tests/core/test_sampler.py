@@ -117,3 +117,10 @@ def test_the_end_of_a_huge_order_is_reached_at_once():
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(xaccel.ConfigError, match=message):
         call()
+
+
+def test_a_pass_is_finished_by_its_last_index_even_under_zip():
+    sampler = make(30, 4)
+    list(zip(range(30), sampler))
+    list(zip(range(8), sampler.batches()))
+    assert sampler.epoch == 2

@@ -1,4 +1,5 @@
 import collections
+import collections.abc
 import dataclasses
 import types
 
@@ -8,6 +9,7 @@ import pytest
 import xaccel
 from xaccel import tree
 from xaccel.loading.collate import Collate
+from xaccel.loading.rows import count_rows
 
 Pair = collections.namedtuple("Pair", "x y")
 
@@ -34,14 +36,17 @@ def test_a_read_only_mapping_becomes_a_dict():
     ("batch", "rows"),
     [
         ((np.zeros((3, 2)), np.zeros(5)), 3),
-        ({"temperature": np.float32(1), "names": ["a"], "x": [np.zeros((4, 1))]}, 4),
+        ({"temperature": np.float32(1), "x": [np.zeros((4, 1))]}, 4),
         (["a", "b"], 2),
         ((np.zeros((0, 2)),), 0),
         (2.5, 1),
+        (((np.zeros((3, 1)), np.zeros((3, 2))), (np.zeros(3), np.zeros(3))), 3),
+        (((np.zeros((3, 4)), np.zeros((3, 5))), ({"boxes": np.zeros((0, 4))}, {})), 2),
+        (types.SimpleNamespace(name="graphs", nodes=np.zeros((9, 2))), 9),
     ],
 )
 def test_rows_are_the_first_arrays_leading_axis(batch, rows):
-    assert tree.count_rows(batch) == rows
+    assert count_rows(batch) == rows
 
 
 def test_collate_stacks_nested_lists_of_numbers_and_keeps_missing_fields():
@@ -56,3 +61,35 @@ def test_collate_stacks_nested_lists_of_numbers_and_keeps_missing_fields():
 def test_samples_that_do_not_stack_ask_for_a_collate_function(samples):
     with pytest.raises(xaccel.DataError, match="collate function"):
         Collate(np.stack)(samples)
+
+
+def test_a_mapping_of_ones_own_is_never_written_to():
+    class Own(collections.abc.MutableMapping):
+        def __init__(self):
+            self.inner = {"x": 1}
+
+        __getitem__ = lambda self, key: self.inner[key]  # noqa: E731
+        __setitem__ = lambda self, key, value: self.inner.update({key: value})  # noqa: E731
+        __delitem__ = __len__ = None
+        __iter__ = lambda self: iter(self.inner)  # noqa: E731
+
+        def keys(self):
+            return self.inner.keys()
+
+    own = Own()
+    assert (tree.map_leaves(str, own), own.inner) == ({"x": "1"}, {"x": 1})
+
+
+def test_a_field_called_to_is_a_field():
+    edge = collections.namedtuple("Edge", "source to")(1, 2)
+    assert tree.map_leaves(str, edge) == ("1", "2")
+
+
+def test_a_samples_strings_are_fields():
+    assert Collate(np.stack)([("a", "A"), ("b", "B"), ("c", "C")]) == (list("abc"), list("ABC"))
+
+
+@pytest.mark.parametrize("batch", [None, object()])
+def test_a_batch_that_cannot_be_counted_is_refused(batch):
+    with pytest.raises(xaccel.DataError, match="collate"):
+        count_rows(batch)

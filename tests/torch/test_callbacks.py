@@ -99,3 +99,8 @@ def test_a_misspelt_event_is_refused(make):
 
     with pytest.raises(xaccel.ConfigError, match="Did you mean 'on_epoch_end'"):
         make(Typo())
+
+
+def test_early_stopping_starts_afresh_with_another_run(make):
+    stopping = callbacks.EarlyStopping(mode="max", patience=1)
+    assert [len(make(stopping).fit(ONES, ONES, epochs=6)) for _ in range(2)] == [2, 2]

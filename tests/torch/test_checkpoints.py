@@ -284,3 +284,125 @@ def test_the_first_formats_checkpoint_continues(backend, loader):
     torch.testing.assert_close(
         resumed.model.state_dict(), unbroken.model.state_dict(), rtol=0, atol=1e-6
     )
+
+
+class Reshuffling:
+    def __init__(self):
+        self.epoch = self.next = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        parts = np.split(np.random.RandomState(self.epoch).permutation(X), 3)
+        while self.next < 3:
+            self.next += 1
+            yield parts[self.next - 1], parts[self.next - 1]
+        self.next = 0
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+PAIRS = list(zip(X, X))
+STREAMS = {
+    "its own state": Reshuffling,
+    "its own generator": lambda: DataLoader(PAIRS, 4, True, generator=torch.Generator()),
+    "persistent workers": lambda: DataLoader(
+        PAIRS, 4, True, num_workers=1, persistent_workers=True
+    ),
+}
+
+
+@pytest.mark.parametrize("stream", STREAMS.values(), ids=STREAMS)
+def test_a_loader_that_carries_state_resumes_from_every_checkpoint(make, tmp_path, stream):
+    unbroken = make()
+    unbroken.fit(stream(), epochs=3, checkpoints=xaccel.Checkpoints(tmp_path, every=1, keep=None))
+    for saved in sorted(tmp_path.glob("checkpoint-*"))[1:6]:
+        resumed = make(seed=1)
+        resumed.load(saved)
+        resumed.fit(stream(), epochs=3)
+        assert_identical(resumed.model, unbroken.model)
+
+
+def test_our_sampler_with_another_seed_is_refused_inside_a_data_loader(backend, make, tmp_path):
+    first, second = (
+        DataLoader(PAIRS, 4, sampler=backend.sampler(12, shuffle=True, seed=seed))
+        for seed in (0, 1)
+    )
+    make().fit(first, updates=1, checkpoints=xaccel.Checkpoints(tmp_path))
+    with pytest.raises(xaccel.CheckpointError, match="order"):
+        make().fit(second, epochs=1, checkpoints=xaccel.Checkpoints(tmp_path))
+
+
+def test_a_save_from_any_callback_resumes_to_the_same_history(make, loader, tmp_path):
+    class Saving(xaccel.Callback):
+        def on_update(self, runner):
+            runner.save(tmp_path / "update")
+
+        def on_evaluate(self, runner, result):
+            runner.save(tmp_path / "evaluation")
+
+    (expected,) = make(callbacks=[Saving()]).fit(loader, loader, updates=3)
+    for name in ("update", "evaluation"):
+        runner = make()
+        runner.load(tmp_path / name)
+        (found,) = runner.fit(loader, loader, updates=3)
+        assert (runner.epoch, found.complete, found.valid.loss) == (1, True, expected.valid.loss)
+
+
+def test_a_callback_cannot_load(make, loader, tmp_path):
+    make().save(tmp_path / "c")
+    with pytest.raises(xaccel.ConfigError, match=r"stop\(\)"):
+        make(callbacks=[At(1, lambda runner: runner.load(tmp_path / "c"))]).train_epoch(loader)
+
+
+def test_a_trained_parameter_outside_the_model_and_a_lazy_module_survive(backend, loader, tmp_path):
+    def run():
+        model, scale = nn.LazyLinear(2), nn.Parameter(torch.ones(()))
+        optimizer = backend.optimizers.create("adam", [model, scale], lr=0.1)
+        return backend.runner(
+            model, optimizer, lambda m, b: (m(b[0]) * scale).square().mean()
+        ), scale
+
+    (first, trained), (second, loaded) = run(), run()
+    first.train_epoch(loader)
+    first.save(tmp_path / "c")
+    second.load(tmp_path / "c")
+    assert loaded.item() == trained.item() != 1
+    assert_identical(second.model, first.model)
+
+
+def test_spoilt_batch_statistics_are_never_saved(backend, tmp_path):
+    model = nn.BatchNorm1d(2)
+    model.running_var[0] = float("nan")
+    with pytest.raises(xaccel.DivergedError, match="running_var"):
+        backend.save(tmp_path / "c", {"model": model})
+
+
+def test_a_model_that_refuses_its_extra_state_is_left_as_it_was(backend, tmp_path):
+    class Versioned(nn.Linear):
+        def get_extra_state(self):
+            return self.version
+
+        def set_extra_state(self, state):
+            if state != self.version:
+                raise ValueError("another version")
+
+    old, new = Versioned(1, 1), Versioned(1, 1)
+    old.version, new.version, before = 1, 2, new.weight.item()
+    backend.save(tmp_path / "c", {"model": old})
+    with pytest.raises(xaccel.CheckpointError, match="another version"):
+        backend.load(tmp_path / "c", {"model": new})
+    assert new.weight.item() == before
+
+
+def test_loading_weights_alone_keeps_the_new_runs_seed(backend, tmp_path):
+    model = net()
+    backend.save(tmp_path / "c", {"model": model})
+    backend.seed(5)
+    backend.load(tmp_path / "c", {"model": model})
+    assert np.random.rand() == np.random.RandomState(5).rand()

@@ -49,8 +49,9 @@ def test_two_ranks_killed_in_the_second_save_continue_from_the_first(tmp_path):
 
 
 @pytest.mark.skipif(not hasattr(signal, "sigwaitinfo"), reason="Workers need Linux to outlast it.")
-def test_sigterm_to_every_process_saves_although_the_loader_has_workers(tmp_path):
-    command = [sys.executable, SCRIPT, "endless", tmp_path]
+@pytest.mark.parametrize("loader", ["ours", "plain"])
+def test_sigterm_to_every_process_saves_although_the_loader_has_workers(tmp_path, loader):
+    command = [sys.executable, SCRIPT, loader, tmp_path]
     with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as child:
         try:
             assert child.stdout.readline() == b"training\n"

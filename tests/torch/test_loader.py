@@ -198,3 +198,25 @@ def test_shuffled_batches_resume_and_refuse_another_batch_size(backend):
 def test_bad_arguments_are_named(backend, source, options, message):
     with pytest.raises((xaccel.ConfigError, xaccel.DataError), match=message):
         backend.loader(source, **options)
+
+
+def test_zipped_loaders_move_through_their_epochs_together(backend):
+    pair = [backend.loader(np.arange(9), batch_size=3, shuffle=True) for _ in range(2)]
+    for _ in range(3):
+        assert all(a.tolist() == b.tolist() for a, b in zip(*pair))
+
+
+def test_an_array_on_disk_is_read_with_rising_indices(backend, tmp_path):
+    h5py = pytest.importorskip("h5py")
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file["x"] = np.arange(5) * 10
+        loader = backend.loader((file["x"],), batch_size=4, order=lambda epoch: [3, 1, 3, 0])
+        assert [x.tolist() for (x,) in loader] == [[30, 10, 30, 0]]
+
+
+def test_a_batch_that_moves_in_place_is_kept(backend):
+    class InPlace:
+        def to(self, device):
+            self.device = device
+
+    assert backend.to_device(InPlace()).device == backend.device

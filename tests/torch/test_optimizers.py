@@ -114,7 +114,7 @@ def test_a_group_added_later_follows_the_schedule(backend):
     ("params", "options", "message"),
     [
         (lambda m: [], {}, "no parameters"),
-        (lambda m: [m.weight, m.weight], {}, "twice"),
+        (lambda m: [{"params": m}, {"params": m.bias}], {}, "two groups"),
         (lambda m: set(m.parameters()), {}, "order"),
         (lambda m: [{"lr": 1}], {}, '"params"'),
         (lambda m: [m.weight * 2], {}, "computed"),
@@ -156,3 +156,31 @@ def test_step_hooks_and_the_profiler_see_the_runners_steps(backend):
     with torch.profiler.profile() as profile:
         runner.train_epoch(batches)
     assert "Optimizer.step#SGD.step" in [event.name for event in profile.events()]
+
+
+@pytest.mark.parametrize("name", ["sgd", "adam", "adagrad"])
+@pytest.mark.parametrize(
+    "change", [{"memory_format": torch.channels_last}, {"dtype": torch.bfloat16}]
+)
+def test_a_model_may_be_converted_after_its_optimizer_is_made(backend, name, change):
+    model, settings = nn.Conv2d(2, 2, 2), {"momentum": 0.9} if name == "sgd" else {}
+    twin, x = copy.deepcopy(model), torch.randn(2, 2, 3, 3)
+    for each, implementation in ((model, "auto"), (twin, "plain")):
+        optimizer = backend.optimizers.create(
+            name, each, lr=0.1, implementation=implementation, **settings
+        )
+        for step in range(3):
+            if step == ("memory_format" in change):
+                each.to(**change)
+            each(x.to(each.weight.dtype)).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    half = "dtype" in change  # Plain Adagrad keeps the float32 sums that it was made with.
+    torch.testing.assert_close(model.weight, twin.weight, rtol=0, atol=2**-7 if half else 2e-6)
+
+
+def test_tied_weights_in_one_group_count_once(backend):
+    embedding, head = nn.Embedding(2, 2), nn.Linear(2, 2, bias=False)
+    head.weight = embedding.weight
+    optimizer = backend.optimizers.create("sgd", {"params": [embedding, head]}, lr=1)
+    assert len(optimizer.param_groups[0]["params"]) == 1

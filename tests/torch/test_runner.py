@@ -1,4 +1,5 @@
 import copy
+import itertools
 
 import numpy as np
 import pytest
@@ -214,3 +215,154 @@ def test_other_misuse_names_the_remedy(backend, model, batches):
         runner.evaluate([(torch.ones(2, 4), torch.ones(2, 3))])
     with pytest.raises(xaccel.ConfigError, match=r"model\.float"):
         backend.runner(model.double())
+
+
+def test_ragged_batches_are_weighted_by_their_samples(backend):
+    samples = [(torch.full((3, n + 1), float(n)), torch.zeros(n, 4)) for n in range(5)]
+    loader = backend.loader(samples, batch_size=4, collate=lambda z: tuple(zip(*z))[::-1])
+    runner = backend.runner(
+        nn.Identity(), step=lambda m, b: sum(x.mean() for x in b[1]) / len(b[1])
+    )
+    result = runner.evaluate(loader)
+    assert (result.samples, result.loss) == (5, 2)
+
+
+def test_a_loss_of_one_element_is_a_scalar(backend):
+    model = nn.Linear(1, 1)
+    expected = model.bias.item()
+    runner = backend.runner(model, sgd(model), lambda m, x: m(x))
+    assert runner.train_epoch([torch.zeros(1, 1)]).loss == expected
+
+
+def test_a_submodule_that_trains_in_eval_mode_gets_one_notice(backend, model, batches, caplog):
+    model[2].eval()
+    backend.runner(model, sgd(model), loss="cross_entropy").fit(batches, epochs=2)
+    assert [record.getMessage()[:25] for record in caplog.records] == ["2 will train in eval mode"]
+
+
+def test_a_skipped_window_leaves_batch_norm_and_the_plateau_alone(backend, model, batches):
+    optimizer, before = sgd(model), copy.deepcopy(model.state_dict())
+    plateau = lr_scheduler.ReduceLROnPlateau(optimizer)
+    options = {"scaler": backend.loss_scaler(), "schedulers": [(plateau, "epoch")], "accumulate": 2}
+    x, y = batches[0]
+    backend.runner(model, optimizer, loss="cross_entropy", **options).train_epoch(
+        [(x, y), (x / 0, y)]
+    )
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert plateau.last_epoch == 0
+
+
+def test_the_plateau_sees_each_evaluation_once(backend, model, batches):
+    optimizer = sgd(model)
+    plateau = lr_scheduler.ReduceLROnPlateau(optimizer)
+    runner = backend.runner(model, optimizer, loss="cross_entropy", schedulers=[(plateau, "epoch")])
+    runner.fit(batches, batches, epochs=6, evaluate_every=12)
+    assert plateau.last_epoch == 2
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda own, other: lr_scheduler.ReduceLROnPlateau(own, "max"), "mode="),
+        (lambda own, other: lr_scheduler.StepLR(other, 1), "not given"),
+    ],
+)
+def test_a_scheduler_that_would_misfire_is_refused(backend, model, make, message):
+    own = sgd(model)
+    with pytest.raises(xaccel.ConfigError, match=message):
+        backend.runner(model, own, loss="mse", schedulers=[(make(own, sgd(model)), "epoch")])
+
+
+def test_parameters_that_were_replaced_are_noticed(backend, model, batches):
+    runner = backend.runner(model, sgd(model), loss="cross_entropy")
+    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    with pytest.raises(xaccel.ConfigError, match="none of the model's"):
+        runner.train_epoch(batches)
+
+
+def test_predict_gives_every_row_or_says_what_is_wrong(backend):
+    x, runner = torch.randn(5, 3, 2), backend.runner(nn.Identity())
+    assert len(runner.predict(backend.loader(x, batch_size=2, drop_last=True))) == 5
+    with pytest.raises(xaccel.ConfigError, match="shuffles"):
+        runner.predict(DataLoader(x, shuffle=True))
+    with pytest.raises(xaccel.DataError, match="leave the targets out"):
+        runner.predict([(x, x)])
+    with pytest.raises(xaccel.DataError, match=r"output\[1\] has the shape \(1, 5, 4\)"):
+        backend.runner(nn.GRU(2, 4, batch_first=True)).predict([x])
+
+
+def test_accuracy_refuses_one_hot_targets(backend):
+    runner = backend.runner(nn.Identity(), loss=functional.cross_entropy, metrics=["accuracy"])
+    with pytest.raises(xaccel.DataError, match="one-hot"):
+        runner.evaluate([(torch.eye(3), torch.eye(3))])
+
+
+def test_evaluating_on_a_paused_loader_with_persistent_workers_loses_nothing(backend):
+    model, seen = nn.Linear(1, 1), []
+
+    def step(model, x, training):
+        seen.extend(x.tolist() * training)
+        return model.bias.sum()
+
+    loader = DataLoader(torch.arange(6), 2, True, num_workers=1, persistent_workers=True)
+    runner = backend.runner(model, sgd(model), step)
+    runner.train_epoch(loader, max_updates=1)
+    runner.evaluate(loader)
+    runner.train_epoch(loader)
+    assert sorted(seen) == list(range(6))
+
+
+def test_a_generators_window_is_repeated_after_an_error(backend):
+    model, failures = nn.Linear(1, 1), [KeyboardInterrupt]
+
+    def step(model, x):
+        if x == 3 and failures:
+            raise failures.pop()
+        return {"loss": model.bias.sum(), "sum": xaccel.Sum(x)}
+
+    runner, stream = backend.runner(model, sgd(model), step, accumulate=2), iter(torch.arange(6))
+    with pytest.raises(KeyboardInterrupt):
+        runner.train_epoch(stream)
+    assert runner.train_epoch(stream).metrics == {"sum": 15}
+
+
+def test_a_later_stage_may_bring_other_data(backend, model, batches, caplog):
+    runner = backend.runner(model, sgd(model), loss="cross_entropy")
+    runner.fit(batches, updates=2)
+    assert runner.fit(batches[:3], epochs=1)[0].updates == 2 + 3
+    assert "other data" in caplog.text
+
+
+def test_a_period_that_has_ended_is_not_reported_again(backend, model, batches):
+    runner, stream = backend.runner(model, sgd(model), loss="cross_entropy"), iter(batches)
+    runner.fit(stream, updates=4, evaluate_every=4)
+    runner.train_epoch(stream)
+    assert [result.updates for result in runner.history] == [4]
+
+
+def test_each_epoch_is_one_pass_of_a_sampler_that_streams_several(backend):
+    model, seen = nn.Linear(1, 1), []
+    loader = DataLoader(range(9), 18, sampler=backend.sampler(9, shuffle=True, epochs=2))
+    runner = backend.runner(model, sgd(model), lambda m, b: seen.extend(b.tolist()) or m.bias.sum())
+    runner.fit(loader, epochs=2)
+    assert seen == list(backend.sampler(9, shuffle=True, epochs=4))
+
+
+def test_nan_on_an_endless_stream_is_noticed(backend):
+    model = nn.Linear(1, 1)
+    runner = backend.runner(model, sgd(model), lambda m, x: m.bias.sum() * x)
+    with pytest.raises(xaccel.DivergedError):
+        runner.fit(itertools.repeat(float("nan")), updates=10**9)
+
+
+def test_dropping_a_paused_runner_closes_its_loader_at_once(backend, model, batches):
+    def stream():
+        try:
+            yield from batches
+        finally:
+            closed.append(True)
+
+    closed, runner = [], backend.runner(model, sgd(model), loss="cross_entropy")
+    runner.train_epoch(stream(), max_updates=1)
+    del runner
+    assert closed

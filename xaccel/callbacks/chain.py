@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from xaccel.arguments import choice, flag
 from xaccel.callbacks.callback import Callback
+from xaccel.callbacks.early_stopping import EarlyStopping
 from xaccel.callbacks.progress_bar import ProgressBar, someone_is_watching
 from xaccel.errors import ConfigError
 
@@ -21,12 +22,17 @@ _EVENTS = ("on_update", "on_evaluate", "on_epoch_end")
 
 class Chain:
     def __init__(self, callbacks: Iterable[Any], progress: bool | None) -> None:
+        callbacks = () if callbacks is None else callbacks
         self._callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
         for callback in self._callbacks:
             _check(callback)
         wanted = someone_is_watching() if progress is None else flag("progress", progress)
         if wanted and not any(isinstance(each, ProgressBar) for each in self._callbacks):
             self._callbacks.insert(0, ProgressBar())
+
+    def check_validation(self, validates: bool) -> None:
+        if not validates and any(isinstance(each, EarlyStopping) for each in self._callbacks):
+            raise ConfigError("EarlyStopping watches validation figures. Give fit a valid loader.")
 
     def with_state(self) -> dict[str, Any]:
         """Those that a checkpoint saves, by a name that adding other kinds does not change."""

@@ -46,17 +46,15 @@ class EarlyStopping(Callback):
         self._min_delta = positive("min_delta", min_delta, or_zero=True)
         self.best: float | None = None
         self._waited = 0
-        self._periods_before_fit = math.inf
 
     @contextlib.contextmanager
     def during_fit(self, runner: EpochRunner) -> Iterator[None]:
+        if not runner.history:  # It may have watched another run.
+            self.best, self._waited = None, 0
         if self._waited >= self._patience:
-            runner.stop()  # A run that stopped early stays stopped when it is resumed.
-        self._periods_before_fit = len(runner.history)
-        try:
-            yield
-        finally:
-            self._periods_before_fit = math.inf
+            runner.backend.ranks.notice("This run has stopped early already, so it stays stopped.")
+            runner.stop()
+        yield
 
     def on_evaluate(self, runner: EpochRunner, result: EpochResult) -> None:
         if not any(period.valid is result for period in runner.history[-1:]):
@@ -71,10 +69,6 @@ class EarlyStopping(Callback):
             self._waited += 1
         if self._waited >= self._patience:
             runner.stop()
-
-    def on_epoch_end(self, runner: EpochRunner, result: EpochResult) -> None:
-        if len(runner.history) > self._periods_before_fit and runner.history[-1].valid is None:
-            raise ConfigError("EarlyStopping watches validation figures. Give fit a valid loader.")
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self.best, "waited": self._waited}

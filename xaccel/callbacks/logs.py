@@ -6,6 +6,7 @@ import json
 import math
 import os
 import time
+import weakref
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -82,7 +83,9 @@ class TensorBoard(_Log):
         for name, value in {**figures, **figures.get("metrics", {})}.items():
             if isinstance(value, (int, float)):
                 record.summary.value.add(tag=f"{event}/{name}", simple_value=value)
-        self._writer = self._writer or self._new_writer(self._directory)
+        if self._writer is None:
+            self._writer = self._new_writer(self._directory)
+            weakref.finalize(self, self._writer.close)
         self._writer.add_event(record)
         self._writer.flush()
 

@@ -27,6 +27,7 @@ class ProgressBar(Callback):
         self._interval = positive("interval", interval, or_zero=True)
         self._bar: Any = None
         self._due = 0.0
+        self._first: tuple[float, Any] = (0.0, None)
 
     def on_update(self, runner: EpochRunner) -> None:
         if time.monotonic() < self._due or not runner.backend.is_main:

@@ -40,7 +40,7 @@ class RunContents:
             **parts,
         }
         if extras:
-            objects.Parts(backend, extras)  # Refuse now what the first save would refuse.
+            objects.Parts(backend, extras)  # It refuses what cannot be saved.
 
     def capture(self) -> Snapshot | None:
         self._settle()

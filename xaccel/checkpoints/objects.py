@@ -64,9 +64,7 @@ def _capture_shared(parts: Parts) -> Snapshot:
         "objects": {name: p.capture() for name, p in parts.others.items() if not p.per_rank},
     }
     trained = frozenset(
-        (name, key)
-        for name, part in parts.models.items()
-        for key in part.weights.parameter_keys().values()
+        (name, key) for name, part in parts.models.items() for key in part.weights.finite_keys()
     )
     return Snapshot({name: tensors for name, (tensors, _) in models.items()}, state, trained)
 
@@ -105,20 +103,20 @@ def read(backend: Backend, directory: str | os.PathLike[str]) -> Snapshot:
 
 
 def _newest_sound(backend: Backend, folders: list[Path]) -> tuple[Path, Snapshot]:
-    errors: list[CheckpointError] = []
+    errors: list[str] = []  # Not the errors themselves, whose tracebacks hold what was read.
     for folder in folders:
         try:
             snapshot = storage.read(folder)
         except NewerFormatError:
             raise
         except CheckpointError as error:
-            errors.append(error)
+            errors.append(str(error))
             continue
         if errors:
             backend.ranks.notice(f"Falling back to the checkpoint {folder}. {errors[0]}")
         return folder, snapshot
     if len(errors) == 1:
-        raise errors[0]
+        raise CheckpointError(errors[0])
     raise CheckpointError(
         f"None of the {len(errors)} checkpoints in {folders[0].parent} can be read. Restore one, "
         f"or move them away to start afresh. {errors[0]}"
@@ -146,18 +144,24 @@ def restore(
             _require(snapshot, "model", parts.models, snapshot.models)
             _require(snapshot, "optimizer", parts.optimizers, state["optimizers"])
             _require(snapshot, "object", parts.others, others)
-            loads = [
-                model.prepare({**snapshot.models[name], **state["models"][name]})
+            models = {
+                name: model.prepare({**snapshot.models[name], **state["models"][name]})
                 for name, model in parts.models.items()
-            ]
-            loads += [o.prepare(state["optimizers"][n], said) for n, o in parts.optimizers.items()]
+            }
+            loads = [o.prepare(state["optimizers"][n], said) for n, o in parts.optimizers.items()]
+            for name, model in parts.models.items():
+                if state["models"][name]:  # It has state of its own making, which it may refuse.
+                    tensors, others_now = model.capture()
+                    undo.callback(model.prepare({**tensors, **others_now}))
+                    models.pop(name)()
             for name, part in parts.others.items():
                 undo.callback(part.load, part.capture())
                 part.load(others[name])
         undo.pop_all()
-    for load in loads:
+    for load in [*models.values(), *loads]:
         load()
-    said += _restore_random(backend, parts, state, mine["random"])
+    if parts.optimizers or parts.others:  # Weights alone start a new run, with its own seed.
+        said += _restore_random(backend, parts, state, mine["random"])
     if said:
         backend.ranks.notice(" ".join(dict.fromkeys(said)))
 

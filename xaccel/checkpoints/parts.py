@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -59,7 +60,13 @@ class ModelPart:
             found = getattr(saved[key], "shape", None), getattr(saved[key], "dtype", None)
             if wanted is not None and found != wanted:
                 raise self._differs(f"{key!r} is {wanted} here, and {found} in the checkpoint")
-        return lambda: self.weights.load(_as_tensors(self._backend, dict(saved)))
+        return lambda: self._load(saved)
+
+    def _load(self, saved: Mapping[str, Any]) -> None:
+        try:
+            self.weights.load(_as_tensors(self._backend, dict(saved)))
+        except Exception as error:
+            raise self._differs(f"it refused its saved state with {error!r}") from error
 
     def _differs(self, how: str) -> CheckpointError:
         return CheckpointError(
@@ -82,11 +89,7 @@ class OptimizerPart:
         state = self._backend.optimizers.export_state(self._optimizer)
         record, slots = RECORDS.get(self._optimizer), iter(state.slots)
         groups = [
-            [
-                {"key": self._keys.get(id(p)), "shape": _shape(p), "slots": next(slots)}
-                for p in group
-            ]
-            for group in self._groups
+            [{**self._identify(p), "slots": next(slots)} for p in group] for group in self._groups
         ]
         made = record and {
             "settings": record.settings,
@@ -104,32 +107,41 @@ class OptimizerPart:
             raise self._differs(f"it is {kind} here, and {saved['kind']} in the checkpoint")
         if sizes != (theirs := [len(group) for group in saved["groups"]]):
             raise self._differs(f"its groups hold {sizes} parameters here, and {theirs} there")
-        slots = [s for pair in zip(self._groups, saved["groups"]) for s in self._match(*pair)]
-        state = OptimizerState(kind, *_as_tensors(self._backend, (saved["settings"], slots)))
-        load = factory.prepare_import(optimizer, state)
+        entries = [e for pair in zip(self._groups, saved["groups"]) for e in self._match(*pair)]
+        settings, entries = _as_tensors(self._backend, (saved["settings"], entries))
+        state = OptimizerState(kind, settings, [entry["slots"] for entry in entries])
+        load_state = factory.prepare_import(optimizer, state)
         record, made = RECORDS.get(optimizer), saved["made"]
-        if record is None:
-            return load
-        notices += self._changes(made)
+        notices += self._changes(made) if record else []
 
-        def load_with_schedule() -> None:
-            load()
-            record.rates = list(made["rates"]) if made else factory.get_rates(optimizer)
-            record.count = made["count"] if made else 0
-            factory.follow_schedule(optimizer)
+        def load() -> None:
+            load_state()
+            for parameter, entry in zip(itertools.chain(*self._groups), entries):
+                if "value" in entry and self._keys and id(parameter) not in self._keys:
+                    self._backend.assign(parameter, entry["value"])
+            if record is not None:
+                record.rates = list(made["rates"]) if made else factory.get_rates(optimizer)
+                record.count = made["count"] if made else 0
+                factory.follow_schedule(optimizer)
 
-        return load_with_schedule
+        return load
+
+    def _identify(self, parameter: Any) -> dict[str, Any]:
+        entry = {"key": self._keys.get(id(parameter)), "shape": _shape(parameter)}
+        # One that is trained beside a saved model, such as a loss's temperature, is saved here.
+        return {**entry, "value": parameter} if self._keys and entry["key"] is None else entry
 
     def _match(self, parameters: list[Any], entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
         keys = [self._keys.get(id(parameter)) for parameter in parameters]
         by_key = {entry["key"]: entry for entry in entries}
-        slots = []
+        matched = []
         for place, (parameter, key) in enumerate(zip(parameters, keys)):
             entry = entries[place] if None in keys or None in by_key else by_key.get(key)
-            if entry is None or entry["shape"] != _shape(parameter):
+            shapes = [_shape(parameter), entry and entry["shape"]]
+            if entry is None or (None not in shapes and shapes[0] != shapes[1]):
                 raise self._differs(f"it has no state of this shape for {key or place!r}")
-            slots.append(entry["slots"])
-        return slots
+            matched.append(entry)
+        return matched
 
     def _changes(self, made: Mapping[str, Any] | None) -> list[str]:
         record = RECORDS[self._optimizer]
@@ -196,5 +208,8 @@ class StatePart:
         return thaw(saved, lambda tensor: self._placed(tensor, None))
 
 
-def _shape(parameter: Any) -> list[int]:
-    return [int(length) for length in parameter.shape]
+def _shape(parameter: Any) -> list[int] | None:
+    try:
+        return [int(length) for length in parameter.shape]
+    except RuntimeError:  # A lazy module has not yet seen a batch.
+        return None

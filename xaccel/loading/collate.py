@@ -33,15 +33,24 @@ class Collate:
             if not hasattr(first, "shape") or getattr(item, "shape", None) != first.shape:
                 raise DataError(
                     f"Samples of shape {tuple(np.shape(first))} and {tuple(np.shape(item))} do not "
-                    "stack. Pass the loader a collate function that pads them."
+                    "stack. Pass the loader a collate function that pads them. If data is a list "
+                    "of whole arrays rather than of samples, make it a tuple."
                 )
         return np.stack(column) if isinstance(first, np.ndarray) else self.stack_tensors(column)
+
+
+class _Fields(tuple[Any, ...]):
+    """A sample's tuple of strings, which would otherwise be taken for a column of text."""
+
+    _make = tuple
 
 
 def _lists_as_arrays(node: Any) -> Any:
     """A list of numbers, such as token ids, is one array rather than so many fields."""
     if hasattr(type(node), "shape"):
         return node
+    if type(node) is tuple and tree.is_text_column(node):
+        return _Fields(node)
     if isinstance(node, list) and node and all(isinstance(x, (int, float)) for x in node):
         return np.array(node)
     parts = tree.children(node)

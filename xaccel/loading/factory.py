@@ -72,7 +72,7 @@ def make_loader(
     if workers > 1:
         backend.ranks.notice(f"A stream has one order, so one worker reads it, not {workers}.")
     stream = StreamReader(
-        data,
+        backend.view_loader(data),
         backend.generators(host_only=True),
         seed,
         sharding if of_samples else None,
@@ -92,7 +92,7 @@ def adopt(backend: Backend, batches: Any) -> Loader:
             f"The runner takes a loader or an iterable of batches, not this "
             f"{type(batches).__name__}. Make one with backend.loader(data, batch_size=...)."
         )
-    reader = StreamReader(batches, backend.generators(host_only=True))
+    reader = StreamReader(backend.view_loader(batches), backend.generators(host_only=True))
     return StreamLoader(backend, reader, split=False, workers=0, prefetch=2)
 
 
@@ -103,6 +103,7 @@ def _reader_for(
     indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
     whole_batches = hasattr(data, "read_batch")
     arrays = isinstance(data, (tuple, Mapping)) or (hasattr(data, "dtype") and tree.is_array(data))
+    arrays = arrays or hasattr(data, "iloc")  # pandas
     if isinstance(data, (str, bytes)) or not (
         indexed or whole_batches or hasattr(data, "__iter__")
     ):
@@ -117,8 +118,8 @@ def _reader_for(
         )
     if whole_batches:
         return BatchReader(data, len(data))
-    if arrays or hasattr(data, "iloc"):
-        return ArrayReader(data, backend.take)
+    if arrays:
+        return ArrayReader(data, backend.take, backend.is_tensor)
     if indexed and not backend.is_stream(data):
         generators = backend.generators(host_only=True)
         return SampleReader(data, collate or Collate(backend.stack), generators)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -58,31 +59,36 @@ class IndexedLoader(Loader):
             self._reader.set_epoch(epoch)
         if purpose != "own loop" and self._backend.world_size > 1:
             self._compare_ranks(epoch)
-        size = self._reader.size if purpose == "predict" else self._length(epoch)
-        spans = sharding.spans(size, position)
-        rows = self._rows(epoch, size, position, in_order=purpose == "predict")
+        if purpose == "predict":  # Every row, in order.
+            size, sharding = self._reader.size, dataclasses.replace(sharding, drop_last=False)
+            rows: Iterator[slice | Indices] = sharding.spans(size)
+        else:
+            size = self._length(epoch)
+            rows = self._rows(epoch, size, position)
+        spans, seeded = itertools.tee(sharding.spans(size, position))
         seed = derive_seed(self._seed, epoch)
-        jobs: Iterator[Job] = ((each, seed + span.start) for each, span in zip(rows, spans))
+        jobs: Iterator[Job] = ((each, seed + span.start) for each, span in zip(rows, seeded))
         if self._workers:
             batches = self._backend.map_in_workers(
                 self._reader, jobs, self._workers, self._prefetch
             )
         else:
             batches = map(self._reader, jobs)
-        for batch, left in zip(batches, itertools.count(sharding.steps(size, position) - 1, -1)):
-            position = min(position + sharding.batch, size)
-            yield batch, Cursor(epoch, position, left)
+        left = sharding.steps(size, position)
+        for batch, span in zip(batches, spans):
+            position, left = min(position + sharding.batch, size), left - 1
+            yield batch, Cursor(epoch, position, left, span.stop - span.start)
 
-    def _rows(self, epoch: int, size: int, start: int, in_order: bool) -> Iterator[slice | Indices]:
+    def _rows(self, epoch: int, size: int, start: int) -> Iterator[slice | Indices]:
         """This rank's rows of each batch: a slice where they lie together, as that reads faster."""
         sharding = self._sharding
-        if in_order or not (self._shuffle or self._order):
-            return sharding.spans(size, start)
         if self._order:
             return sharding.batches(self._chosen_order(epoch).take, size, start)
-        if self._shuffle != "batches":
+        if self._shuffle == "batches":
+            return self._shuffled_batches(epoch, size, start)
+        if self._shuffle:
             return sharding.batches(Permutation(size, self._seed, epoch), size, start)
-        return self._shuffled_batches(epoch, size, start)
+        return sharding.spans(size, start)
 
     def _shuffled_batches(self, epoch: int, size: int, start: int) -> Iterator[slice]:
         batch, spans = self._sharding.batch, self._sharding.spans(size, start)
@@ -160,9 +166,5 @@ class IndexedLoader(Loader):
                     raise mismatch(key, state[key], now[key])
             if cursor.position > self._length(cursor.epoch):
                 raise mismatch("length", cursor.position, self._length(cursor.epoch))
-            if state["global_batch_size"] != self._sharding.batch:
-                self._backend.ranks.notice(
-                    f"The global batch size has changed from {state['global_batch_size']} to "
-                    f"{self._sharding.batch}. The epoch continues from sample {cursor.position}."
-                )
+            self._note_batch_size(state["global_batch_size"], self._sharding.batch, cursor)
         return cursor

@@ -30,12 +30,14 @@ class Cursor(NamedTuple):
     Attributes:
         position: samples consumed over all ranks, or batches in a stream of batches.
         left: the batches expected after this place, if that is known.
+        samples: this rank's in the batch before this place, if that is known.
         stream: what else a stream needs to continue from here.
     """
 
     epoch: int
     position: int = 0
     left: int | None = None
+    samples: int | None = None
     stream: dict[str, Any] | None = None
 
 
@@ -49,6 +51,8 @@ class Loader(ABC):
     kind: str
     in_step = False
     """Whether the ranks are known to have the same number of batches."""
+    carries_state = False
+    """Whether one pass over the data affects another."""
     _in_memory = False  # Whether reading ahead costs nothing, and has no side effect.
 
     def __init__(self, backend: Backend, prefetch: int) -> None:
@@ -92,14 +96,15 @@ class Loader(ABC):
         self._start, self._cursor = Cursor(start.epoch), start
         for batch, cursor in self._delivered(start, purpose):
             self._cursor = cursor
+            if cursor.left == 0:  # zip, for one, never asks for more.
+                self._finish(start.epoch)
             yield batch, cursor
-        if self._start.epoch == start.epoch:  # A call of set_epoch during the pass stands.
-            self._start = Cursor(start.epoch + 1)
+        self._finish(start.epoch)
         self._cursor = self._start
 
-    def survey(self, purpose: Purpose) -> Iterator[Any]:
+    def survey(self, purpose: Purpose) -> Iterator[tuple[Any, Cursor]]:
         """A whole pass, the same every time, that leaves the cursor where it is."""
-        return (batch for batch, _ in self._delivered(Cursor(0), purpose))
+        return self._delivered(Cursor(0), purpose)
 
     def state_at(self, cursor: Cursor) -> dict[str, Any]:
         """The state that continues from `cursor`."""
@@ -122,12 +127,26 @@ class Loader(ABC):
         """The error for a whole pass that gave nothing."""
         return DataError("The loader gave no batches. Check that its data is not empty.")
 
+    def check_not_empty(self) -> None:  # noqa: B027
+        """Raise now if it is plain, without reading, that a pass would give nothing."""
+
     def check_end(self, cursor: Cursor) -> None:  # noqa: B027
         """Compare the ranks once all have finished a pass, at `cursor`."""
 
     def indices(self) -> Indices | None:
         """The dataset index of each row of this rank's next pass, where a sampler can tell."""
         return None
+
+    def _finish(self, epoch: int) -> None:
+        if self._start.epoch == epoch:  # A call of set_epoch during the pass stands.
+            self._start = Cursor(epoch + 1)
+
+    def _note_batch_size(self, saved: int | None, now: int | None, cursor: Cursor) -> None:
+        if saved != now:
+            self._backend.ranks.notice(
+                f"The global batch size has changed from {saved} to {now}. The epoch continues "
+                f"from sample {cursor.position}."
+            )
 
     def _delivered(self, start: Cursor, purpose: Purpose) -> Iterator[tuple[Any, Cursor]]:
         cursors: collections.deque[Cursor] = collections.deque()
@@ -139,7 +158,8 @@ class Loader(ABC):
 
         on_device = self._backend.deliver(batches(), self._prefetch)
         delivered = ((batch, cursors.popleft()) for batch in on_device)
-        return _in_bursts(delivered) if self._in_memory else delivered
+        on_host = not self._backend.capabilities.accelerator  # Else `prefetch` sets the limit.
+        return _in_bursts(delivered) if self._in_memory and on_host else delivered
 
     def _fingerprint(self, value: Any) -> str:
         """A digest of the arrays, numbers and strings in `value`, for comparing ranks."""

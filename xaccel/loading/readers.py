@@ -45,8 +45,14 @@ class BatchReader(Reader):
 class ArrayReader(Reader):
     """Gathers each batch from arrays in one operation for each array."""
 
-    def __init__(self, data: Any, take: Callable[[Any, Indices], Any]) -> None:
-        columns = _columns(data)
+    def __init__(
+        self, data: Any, take: Callable[[Any, Indices], Any], is_tensor: Callable[[Any], bool]
+    ) -> None:
+        def wrap(column: Any) -> Any:
+            known = isinstance(column, np.ndarray) or is_tensor(column) or not tree.is_array(column)
+            return column if known else _OnDisk(column)
+
+        columns = tree.map_leaves(wrap, _columns(data))
         lengths = [len(column) for column in tree.leaves(columns) if column is not None]
         if len(set(lengths)) > 1:
             raise DataError(
@@ -62,11 +68,27 @@ class ArrayReader(Reader):
             if isinstance(column, np.ndarray):
                 # take is the faster, but copies the whole of an array that is not contiguous.
                 return column.take(rows, axis=0) if column.flags.c_contiguous else column[rows]
+            if isinstance(column, _OnDisk):
+                return column.take(rows)
             if isinstance(column, (list, tuple)):
                 return [column[row] for row in rows]
             return None if column is None else self._take(column, rows)
 
         return tree.map_leaves(gather, self._data)
+
+
+class _OnDisk:
+    """An array of another library, such as h5py, which may insist on rising indices."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def __len__(self) -> int:
+        return int(self._array.shape[0])
+
+    def take(self, rows: Indices) -> Any:
+        rising, places = np.unique(rows, return_inverse=True)
+        return np.asarray(self._array[rising] if len(rows) else self._array[:0])[places]
 
 
 class SampleReader(Reader):
@@ -109,9 +131,12 @@ class SampleReader(Reader):
         return samples
 
     def _fetch(self, indices: list[int]) -> list[Any]:
-        if getattr(self._data, "__getitems__", None):
-            return list(self._data.__getitems__(indices))
-        return [self._data[index] for index in indices]
+        if not getattr(self._data, "__getitems__", None):
+            return [self._data[index] for index in indices]
+        samples = self._data.__getitems__(indices)
+        if not isinstance(samples, list) or len(samples) != len(indices):
+            raise DataError("__getitems__ must return a list of samples. Batch them in collate.")
+        return samples
 
 
 def _as_indices(rows: slice | Indices) -> Indices:
@@ -143,4 +168,10 @@ def _from_rows(rows: Any) -> Any:
             "data holds a list whose rows differ in shape. Pad them, or give a list of samples "
             "and a collate function."
         )
-    return np.asarray(rows)
+    array = np.asarray(rows)
+    if array.dtype == object and hasattr(rows, "columns"):
+        others = [name for name, dtype in rows.dtypes.items() if dtype.kind not in "biuf"]
+        if others:
+            raise DataError(f"The table's columns {others} are not numbers. Encode or drop them.")
+        return array.astype(np.float32)
+    return array

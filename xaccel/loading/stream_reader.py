@@ -10,9 +10,13 @@ from typing import Any
 
 from xaccel import tree
 from xaccel.errors import CheckpointError
+from xaccel.loading.foreign import LoaderView
 from xaccel.loading.loader import Cursor
 from xaccel.randomness import Generators, derive_seed
 from xaccel.sharding import Sharding
+
+# A batch, the stream's first item in it, how far it moves the position, and this rank's samples.
+_Piece = tuple[Any, Any, int, Any]
 
 
 @dataclass
@@ -21,11 +25,11 @@ class StreamReader:
 
     Attributes:
         sharding: None for a stream of batches.
-        seed: gives the stream random generators of its own, alike on every rank. With None it
-            draws from the process's, as a plain `DataLoader` does in any other loop.
+        seed: gives the stream a state of its own in the process's generators, alike on every
+            rank. With None it draws like any other code, as a plain `DataLoader` expects to.
     """
 
-    data: Any
+    view: LoaderView
     generators: Generators
     seed: int | None = None
     sharding: Sharding | None = None
@@ -33,52 +37,71 @@ class StreamReader:
     opened: bool = False
 
     @property
+    def data(self) -> Any:
+        return self.view.data
+
+    @property
     def stateful(self) -> bool:
         return hasattr(self.data, "state_dict") and hasattr(self.data, "load_state_dict")
+
+    @property
+    def carries_state(self) -> bool:
+        return self.stateful or self.view.shares_iterator or bool(self.view.generators())
 
     def must_skip(self, start: Cursor) -> bool:
         """Whether the only way to `start` is to read up to it."""
         under_way = self.opened and isinstance(self.data, Iterator)
         return bool(start.position) and not self.stateful and not under_way
 
-    def state(self) -> Any:
-        """The stream's own state now, if it keeps one."""
-        return copy.deepcopy(self.data.state_dict()) if self.stateful else None
+    def state(self) -> dict[str, Any]:
+        """What the stream carries from one pass into the next."""
+        return {"state": self._own_state(), "generators": self._own_generators().get_state()}
 
-    def read(self, start: Cursor, resumable: bool) -> Iterator[tuple[Any, Any, Cursor]]:
+    def read(self, start: Cursor, training: bool) -> Iterator[tuple[Any, Any, Cursor]]:
         """Each batch, with the stream's first item in it and the cursor after it."""
-        saved, skip = start.stream or {}, start.position if self.must_skip(start) else 0
-        random = saved.get("random") if start.position else None
+        skip = start.position if self.must_skip(start) else 0
+        random = (start.stream or {}).get("random") if start.position else None
+        if training:
+            self._wind_to(start)
         self.opened = True
+        position, at_start = start.position, self._own_generators().get_state()
+        if self.seed is None:
+            pieces = self._drawing_freely(skip, random, start)
+        else:
+            pieces = self._drawing_apart(skip, None if skip else random, start)
+        keeps_state = training and self.stateful
+        for (batch, first, count, samples), random in pieces:
+            position += count
+            state = self._own_state() if keeps_state else None
+            stream = {"state": state, "generators": at_start, "random": random}
+            yield batch, first, Cursor(start.epoch, position, None, samples, stream)
+
+    def _wind_to(self, start: Cursor) -> None:
+        saved, own = start.stream or {}, self._own_generators()
+        with self.generators.set_aside(), own.set_aside():
+            self.view.get_ready()
+        own.set_state(saved.get("generators", {}))
+        if start.position:  # The saved state then belongs to this epoch, and otherwise to the last.
+            self.view.set_epoch(start.epoch)
         if self.stateful and saved.get("state") is not None:
             self.data.load_state_dict(saved["state"])
-        if self.seed is None:
-            random = random or self.generators.get_state()
-            items = self._replay(skip, random) if start.position else iter(self.data)
-            pieces = zip(self._batches(items, start), itertools.repeat(random))
-            yield from self._with_cursors(pieces, start, resumable)
-        else:
-            seeded = self._isolated(skip, None if skip else random, start)
-            yield from self._with_cursors(seeded, start, resumable)
+        if not start.position:
+            self.view.set_epoch(start.epoch)
 
-    def _with_cursors(
-        self, pieces: Iterator[tuple[tuple[Any, Any, int], Any]], start: Cursor, resumable: bool
-    ) -> Iterator[tuple[Any, Any, Cursor]]:
-        position, keeps_state = start.position, resumable and self.stateful
-        for (batch, first, count), random in pieces:
-            position += count
-            stream = {"random": random, "state": self.state() if keeps_state else None}
-            yield batch, first, Cursor(start.epoch, position, None, stream)
-
-    def _replay(self, skip: int, random: Any) -> Iterator[Any]:
-        """Open the stream with the random state that it was first opened with."""
-        with self.generators.set_aside():
-            self.generators.set_state(random)
-            return self._open(skip)
-
-    def _isolated(
+    def _drawing_freely(
         self, skip: int, random: Any, start: Cursor
-    ) -> Iterator[tuple[tuple[Any, Any, int], Any]]:
+    ) -> Iterator[tuple[_Piece, Any]]:
+        """Each piece, with the random state that the pass began with, which replays its order."""
+        if random is None:
+            random, items = self.generators.get_state(), self._open(skip)
+        else:
+            with self.generators.set_aside():
+                self.generators.set_state(random)
+                items = self._open(skip)
+        return zip(self._batches(items, start), itertools.repeat(random))
+
+    def _drawing_apart(self, skip: int, random: Any, start: Cursor) -> Iterator[tuple[_Piece, Any]]:
+        """Each piece, with the stream's random state after it."""
         generators = self.generators
         with generators.set_aside():
             generators.seed(derive_seed(self.seed, start.epoch))
@@ -104,10 +127,10 @@ class StreamReader:
             )
         return items
 
-    def _batches(self, items: Iterator[Any], start: Cursor) -> Iterator[tuple[Any, Any, int]]:
-        sharding = self.sharding
+    def _batches(self, items: Iterator[Any], start: Cursor) -> Iterator[_Piece]:
+        sharding, position = self.sharding, start.position
         if sharding is None:
-            yield from ((batch, batch, 1) for batch in items)
+            yield from ((batch, batch, 1, None) for batch in items)
             return
         while samples := list(itertools.islice(items, sharding.batch)):
             if sharding.drop_last and len(samples) < sharding.batch:
@@ -115,7 +138,14 @@ class StreamReader:
             mine = samples[sharding.share(len(samples))]
             # How much collate draws depends on the rank's share, so it must not move the stream.
             with self.generators.set_aside():
-                self.generators.seed(derive_seed(self.seed, *start[:2], sharding.rank))
+                self.generators.seed(derive_seed(self.seed, start.epoch, position, sharding.rank))
                 batch = self.collate(mine or samples[:1])
-            start = Cursor(start.epoch, start.position + len(samples))
-            yield batch if mine else tree.slice_rows(batch, slice(0)), samples[0], len(samples)
+            position += len(samples)
+            batch = batch if mine else tree.slice_rows(batch, slice(0))
+            yield batch, samples[0], len(samples), len(mine)
+
+    def _own_state(self) -> Any:
+        return copy.deepcopy(self.data.state_dict()) if self.stateful else None
+
+    def _own_generators(self) -> Generators:
+        return Generators(self.view.generators())

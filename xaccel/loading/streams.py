@@ -8,18 +8,17 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from xaccel import tree
-from xaccel.errors import DataError
+from xaccel.errors import ConfigError, DataError
 from xaccel.loading.loader import Cursor, Loader, Purpose, mismatch, same_data_error
 from xaccel.loading.stream_reader import StreamReader
-from xaccel.sampler import ShardedSampler
 from xaccel.sharding import Sharding
 
 if TYPE_CHECKING:
     from xaccel.backend import Backend
     from xaccel.order import Indices
+
+_USE_OURS = "Use backend.loader(dataset, ...), or sampler=backend.sampler(dataset, ...)."
 
 
 class StreamLoader(Loader):
@@ -30,11 +29,14 @@ class StreamLoader(Loader):
     ) -> None:
         super().__init__(backend, prefetch)
         self.kind = "stream of samples" if reader.sharding else "stream of batches"
+        self.carries_state = reader.carries_state
         self._reader = reader
+        self._view = reader.view
         self._split = split
         self._workers = workers
         self._in_memory = type(reader.data) in (list, tuple)
         self._rows = Sharding(1, backend.rank, backend.world_size)
+        self._said: set[str] = set()
 
     def empty_error(self) -> DataError:
         if isinstance(self._reader.data, Iterator):
@@ -46,41 +48,37 @@ class StreamLoader(Loader):
             return DataError("The stream does not fill one batch, so drop_last leaves nothing.")
         return super().empty_error()
 
+    def check_not_empty(self) -> None:
+        if self._backend.world_size == 1 and self._length() == 0:
+            raise self.empty_error()
+
     def check_end(self, cursor: Cursor) -> None:
         lengths = self._backend.ranks.share(cursor.position) if self._split else []
         if len(set(lengths)) > 1:
             raise _unlike_streams(f"they have the lengths {lengths}")
 
     def indices(self) -> Indices | None:
-        for part in self._parts():
-            if isinstance(part, ShardedSampler) and not self._split:
-                epoch, indices = part.epoch, np.fromiter(part, np.int64)
-                part.set_epoch(epoch)
-                return indices
-        return None
+        indices = self._view.indices()
+        return None if self._split and self._backend.world_size > 1 else indices
 
     def _read(self, start: Cursor, purpose: Purpose) -> Iterator[tuple[Any, Cursor]]:
-        backend, reader, moves = self._backend, self._reader, purpose in ("own loop", "train")
-        if moves:
-            for part in self._parts():
-                if hasattr(part, "set_epoch"):
-                    part.set_epoch(start.epoch)
+        backend, reader = self._backend, self._reader
         if reader.must_skip(start):
             backend.ranks.notice(
                 f"The {self.kind} has no state_dict, so its first {start.position} items are read "
                 "again and skipped."
             )
-        read = functools.partial(reader.read, start, moves)
+        read = functools.partial(reader.read, start, purpose in ("own loop", "train"))
         pieces = backend.iterate_in_worker(read, self._prefetch) if self._workers else read()
         if purpose != "own loop" and backend.world_size > 1:
             ahead = list(itertools.islice(pieces, 1))
-            self._compare_ranks([first for _, first, _ in ahead], start)
+            self._compare_ranks([first for _, first, _ in ahead], purpose)
             pieces = itertools.chain(ahead, pieces)
         length = self._length()
         cut = self._split and not reader.sharding and backend.world_size > 1
-        for batch, _, (epoch, position, _, stream) in pieces:
+        for batch, _, (epoch, position, _, samples, stream) in pieces:
             left = None if length is None else length - position
-            yield self._cut(batch) if cut else batch, Cursor(epoch, position, left, stream)
+            yield self._cut(batch) if cut else batch, Cursor(epoch, position, left, samples, stream)
 
     def _cut(self, batch: Any) -> Any:
         columns = [x for x in tree.leaves(batch) if tree.is_array(x) or tree.is_text_column(x)]
@@ -92,45 +90,43 @@ class StreamLoader(Loader):
             )
         return tree.slice_rows(batch, self._rows.share(lengths.pop()))
 
-    def _compare_ranks(self, first: list[Any], start: Cursor) -> None:
-        backend, alike = self._backend, self._all_ranks_have(first)
-        if self._split and not alike and self._reader.sharding:
+    def _compare_ranks(self, first: list[Any], purpose: Purpose) -> None:
+        alike = self._all_ranks_have(first)
+        if not self._split:
+            self._look_for_repeats(alike and bool(first), purpose)
+        elif not alike and self._reader.sharding:
             raise _unlike_streams("they start with different samples")
-        if self._split and not alike:
+        elif not alike:
             self._split = False
-            backend.ranks.notice(
+            self._say_once(
                 "The ranks' streams hold different batches, so each rank keeps its own whole. "
                 "Pass shard=False to say so, or give all ranks one stream to have it split."
             )
-        elif not self._split:
-            dataset = backend.whole_dataset(self._reader.data)
-            if self._all_ranks_have(self._sample(dataset)) and dataset is not None:
-                raise same_data_error(
-                    "Use backend.loader(dataset, ...), or give your DataLoader "
-                    "sampler=backend.sampler(dataset, ...)."
-                )
-            if alike and first and not start.position:
-                backend.ranks.notice(
-                    "Every rank has the same first batch. If they all have the same data, each "
-                    "sample counts once for every rank: let backend.loader(...) split it."
-                )
 
-    def _sample(self, dataset: Any) -> Any:
-        """Enough of a map-style dataset to tell it from another rank's."""
-        if dataset is None or not len(dataset):
-            return None
+    def _look_for_repeats(self, same_first_batch: bool, purpose: Purpose) -> None:
+        """Each rank should have data of its own. Raise where it surely has not; else warn."""
         with self._reader.generators.set_aside():
             self._reader.generators.seed(0)
-            size = len(dataset)
-            return size, [dataset[index] for index in (0, size // 2, size - 1)]
+            unsharded = self._view.unsharded()
+        length, samples = unsharded or (None, None)
+        same_length, same_samples = self._all_ranks_have(length), self._all_ranks_have(samples)
+        if same_length and same_samples and samples:
+            raise same_data_error(_USE_OURS)
+        if same_first_batch or (unsharded and same_length):
+            self._say_once(
+                "The ranks may all have the same data, and then each sample counts once for every "
+                f"rank. Unless each has its own: {_USE_OURS}"
+            )
+        if self._view.padding() and purpose != "predict":
+            repeats = f"The sampler repeats {self._view.padding()} samples to even out the ranks."
+            if purpose == "evaluate":
+                raise ConfigError(f"{repeats} They would count twice. {_USE_OURS}")
+            self._say_once(f"{repeats} {_USE_OURS}")
 
-    def _parts(self) -> list[Any]:
-        """The stream, and whatever inside a `DataLoader` may have an epoch."""
-        data = self._reader.data
-        batches = getattr(data, "batch_sampler", None)
-        inner = [getattr(data, "sampler", None), getattr(batches, "sampler", None)]
-        parts = [data, getattr(data, "dataset", None), batches, *inner]
-        return list({id(part): part for part in parts}.values())
+    def _say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self._backend.ranks.notice(message)
 
     def _length(self) -> int | None:
         if not self._reader.sharding:
@@ -141,33 +137,33 @@ class StreamLoader(Loader):
     def _describe(self, cursor: Cursor) -> dict[str, Any]:
         sharding = self._reader.sharding
         return {
-            "stream": cursor.stream or {"state": self._reader.state()},
+            "stream": cursor.stream or self._reader.state(),
             "length": self._length(),
+            "order": self._view.order(self._backend.world_size),
             "seed": self._reader.seed,
             "global_batch_size": sharding and sharding.batch,
             "separate_streams": 1 if self._split else self._backend.world_size,
         }
 
     def _resume(self, cursor: Cursor, state: Mapping[str, Any]) -> Cursor:
-        backend, reader = self._backend, self._reader
-        saved, split = state["separate_streams"], self._split
+        reader, now, saved = self._reader, self._describe(cursor), state["separate_streams"]
         if cursor.position:
-            for key, now in (("length", self._length()), ("seed", reader.seed)):
-                if state[key] != now:
-                    raise mismatch(key, state[key], now)
+            # A known order fixes the global batches, though a rank's number of them may change.
+            for key in ("order", "seed") if now["order"] else ("order", "seed", "length"):
+                if state[key] != now[key]:
+                    raise mismatch(key, state[key], now[key])
             if reader.stateful != (state["stream"]["state"] is not None):
                 raise mismatch("having a state_dict", not reader.stateful, reader.stateful)
-            if reader.sharding and state["global_batch_size"] != reader.sharding.batch:
-                backend.ranks.notice(
-                    f"The global batch size has changed from {state['global_batch_size']} to "
-                    f"{reader.sharding.batch}. The epoch continues from sample {cursor.position}."
-                )
-        if saved == backend.world_size or (saved == 1 and split):
-            return cursor._replace(stream=state["stream"])
-        # With as many batches as before, the global batches are the same, and so is the position.
-        if cursor.position and (state["length"] is None or reader.stateful):
-            raise mismatch("number of separate streams", saved, backend.world_size)
-        return cursor._replace(stream=state["stream"]) if cursor.position else cursor
+            self._note_batch_size(state["global_batch_size"], now["global_batch_size"], cursor)
+        if saved == self._backend.world_size or (saved == 1 and self._split):
+            self._split = self._split and saved == 1
+        elif cursor.position and (state["length"] is None or reader.stateful):
+            raise mismatch("number of separate streams", saved, self._backend.world_size)
+        elif reader.stateful:
+            self._say_once(f"The states of {saved} streams cannot carry over, so all start afresh.")
+            return cursor
+        position = min(cursor.position, now["length"]) if now["order"] else cursor.position
+        return Cursor(cursor.epoch, position, stream=state["stream"])
 
 
 def _unlike_streams(how: str) -> DataError:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from xaccel.errors import CheckpointError
 from xaccel.loading import Cursor, Loader, adopt
-from xaccel.tree import count_rows
+from xaccel.loading.rows import count_rows
 
 if TYPE_CHECKING:
     from xaccel.backend import Backend
@@ -19,8 +21,8 @@ class Feed:
 
     Attributes:
         cursor: the place after the last window that was finished.
-        ended: whether this rank has no batch left in the epoch.
-        finished: whether no rank has.
+        samples: this rank's in the window under way.
+        finished: whether no rank has a batch left in the epoch.
     """
 
     per_rank = True
@@ -30,30 +32,39 @@ class Feed:
         self._source: Any = None
         self._loader: Loader | None = None
         self._saved: Mapping[str, Any] | None = None
-        self.begin(0)
-
-    def begin(self, epoch: int) -> None:
-        """Move to the start of an epoch."""
-        self.cursor = self._reached = Cursor(epoch)
-        self.ended = self.finished = False
         self._batches: Iterator[tuple[Any, Cursor]] | None = None
-        self._ahead: tuple[Any, Cursor] | None = None
+        self._move_to(Cursor(0))
+
+    @property
+    def ended(self) -> bool:
+        """Whether this rank is known to have no batch left."""
+        return self._exhausted and not self._waiting
 
     def attach(self, source: Any, epoch: int) -> None:
-        """Read from `source`, going on from the same place even if it is a new object."""
+        """Read from `source`. A new object over the same data goes on from the same place."""
         if source is self._source and self._saved is None:
             return
+        state = self.state_dict() if self._saved is not None or self.cursor.position else _FRESH
         loader = self._loader if source is self._source else adopt(self._backend, source)
         assert loader is not None
-        under_way = self._saved is not None or self.cursor.position
-        state = self.state_dict() if under_way else _FRESH
-        start = loader.cursor_from(state["loader"]) if state["loader"] else Cursor(epoch)
-        self.begin(epoch)
+        try:
+            with self._backend.ranks.failing_together(CheckpointError):
+                start = loader.cursor_from(state["loader"]) if state["loader"] else Cursor(epoch)
+        except CheckpointError:
+            if self._saved is not None:
+                raise
+            self._backend.ranks.notice(f"Epoch {epoch} goes on with other data, from its start.")
+            state, start = _FRESH, Cursor(epoch)
         self._source, self._loader, self._saved = source, loader, None
-        self.cursor = self._reached = start
-        if state["finished"] and start.stream and start.stream["state"] is not None:
-            self._look_ahead()  # A stream may carry its state on into the next epoch.
-        self.ended = self.finished = state["finished"]
+        self._move_to(start)
+        if state["finished"] and loader.carries_state:
+            self._look_ahead()  # It goes on from its state at the end of this pass.
+        self._exhausted = self.finished = state["finished"]
+
+    def lend(self, source: Any) -> None:
+        """Before `source` is read for another purpose, which may disturb the pass under way."""
+        if source is self._source and self._loader is not None and self._loader.carries_state:
+            self._batches = None
 
     def has_window(self) -> bool:
         """Whether any rank has a batch left."""
@@ -62,21 +73,23 @@ class Feed:
         if not self._loader.in_step:
             (more,) = self._backend.ranks.any(more)
         if not more and not any(self._backend.ranks.share(self.cursor.position)):
-            self.begin(self.cursor.epoch)
+            self._move_to(Cursor(self.cursor.epoch))
             raise self._loader.empty_error()
         self.finished = not more
         return more
 
     def window(self, size: int) -> Iterator[tuple[Any, int, bool]]:
         """Up to `size` times `(batch, rows, last)`. None closes a window that ran out of rows."""
+        self.samples = 0
         for left in range(size - 1, -1, -1):
             if not self._look_ahead():
                 yield None, 0, True
                 return
-            assert self._ahead is not None
-            (batch, self._reached), self._ahead = self._ahead, None
-            last = left == 0 or (self._reached.left == 0 and not self._look_ahead())
-            rows = count_rows(batch)
+            batch, cursor = piece = self._waiting.popleft()
+            self._taken.append(piece)
+            last = left == 0 or (cursor.left == 0 and not self._look_ahead())
+            rows = count_rows(batch, cursor.samples)
+            self.samples += cursor.samples or rows
             if rows or last:
                 yield batch if rows else None, rows, last
             if last:
@@ -84,21 +97,23 @@ class Feed:
 
     def settle(self) -> None:
         """Count the window as consumed."""
-        self.cursor = self._reached
-        if self.cursor.left == 0:
-            self._look_ahead()
+        if self._taken:
+            self.cursor = self._taken[-1][1]
+            self._taken.clear()
+        if self.cursor.left == 0 and not self._look_ahead():
+            assert self._loader is not None
+            self.finished = self._loader.in_step or self._backend.world_size == 1
 
     def rewind(self) -> None:
-        """Go back to the start of a window that an error cut short."""
-        cursor = self.cursor
-        self.begin(cursor.epoch)
-        self.cursor = self._reached = cursor
+        """Put back the batches of a window that an error cut short."""
+        self._waiting.extendleft(reversed(self._taken))
+        self._taken.clear()
 
     def end_epoch(self) -> None:
         """Move on from an epoch that is finished."""
         assert self._loader is not None
         self._loader.check_end(self.cursor)
-        self.begin(self.cursor.epoch + 1)
+        self._move_to(Cursor(self.cursor.epoch + 1))
 
     def state_dict(self) -> Mapping[str, Any]:
         if self._saved is not None:
@@ -108,13 +123,25 @@ class Feed:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Keep `state` until the next call brings a loader."""
-        self._saved = {key: state[key] for key in ("loader", "finished")}
+        self._saved = {key: state[key] for key in _FRESH}
+
+    def _move_to(self, cursor: Cursor) -> None:
+        self.cursor = self._read_to = cursor
+        self.samples = 0
+        self._exhausted = self.finished = False
+        self._batches = None
+        self._waiting: collections.deque[tuple[Any, Cursor]] = collections.deque()
+        self._taken: list[tuple[Any, Cursor]] = []
 
     def _look_ahead(self) -> bool:
-        if self._ahead is None and not self.ended:
-            if self._batches is None:
-                assert self._loader is not None
-                self._batches = self._loader.follow(self.cursor, "train")
-            self._ahead = next(self._batches, None)
-            self.ended = self._ahead is None
-        return not self.ended
+        """Whether a batch is waiting, once one has been read if need be."""
+        if not self._waiting and not self._exhausted:
+            assert self._loader is not None
+            batches = self._batches or self._loader.follow(self._read_to, "train")
+            self._batches = None  # If reading fails, the pass is opened again from the same place.
+            piece = next(batches, None)
+            self._batches, self._exhausted = batches, piece is None
+            if piece is not None:
+                self._read_to = piece[1]
+                self._waiting.append(piece)
+        return bool(self._waiting)

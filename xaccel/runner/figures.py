@@ -45,37 +45,44 @@ def read_step(output: Any, rows: Any) -> Figures:
     values = dict(output) if isinstance(output, Mapping) else {"loss": output}
     if "loss" not in values:
         raise ConfigError(f'The step returned a dict without "loss". It has: {list(values)}.')
-    if isinstance(values["loss"], Sum):
-        raise ConfigError("The loss cannot be a Sum. Return a scalar or Mean(total, count).")
     return {str(name): read_figure(name, value, rows) for name, value in values.items()}
 
 
 def read_figure(name: str, value: Any, rows: Any) -> Figure:
     """One figure, checked by its shape alone."""
     if isinstance(value, Sum):
+        if name == "loss":
+            raise ConfigError("The loss cannot be a Sum. Return a scalar or Mean(total, count).")
         if not (hasattr(value.array, "shape") or isinstance(value.array, numbers.Real)):
             raise ConfigError(f"The Sum for {name!r} needs a tensor, not {_show(value.array)}.")
         return value
     if not isinstance(value, Mean):
-        if not is_scalar(value):
+        if not is_scalar(value := _squeezed(value)):
             raise ConfigError(
-                f"The step must return a scalar or xaccel.Mean(total, count) for {name!r}, or "
-                f"xaccel.Sum(array) for a metric, but it returned {_show(value)}."
+                f"{name!r} must be a scalar, xaccel.Mean(total, count) or, for a metric, "
+                f"xaccel.Sum(array), but your function returned {_show(value)}."
             )
         return Average(value, rows)
-    if not (is_scalar(value.total) and is_scalar(value.count)):
+    total, count = _squeezed(value.total), _squeezed(value.count)
+    if not (is_scalar(total) and is_scalar(count)):
         raise ConfigError(
             f"The Mean for {name!r} needs a scalar total and count, not {_show(value.total)} and "
             f"{_show(value.count)}. Sum each first."
         )
-    if isinstance(value.count, (int, float)) and not value.count >= 0:
-        raise ConfigError(f"The count for {name!r} must be zero or more, not {value.count}.")
-    return value
+    if isinstance(count, (int, float)) and not count >= 0:
+        raise ConfigError(f"The count for {name!r} must be zero or more, not {count}.")
+    return Mean(total, count)
 
 
 def is_scalar(value: Any) -> bool:
     """Whether `value` is a number, or a tensor without axes."""
     return len(value.shape) == 0 if hasattr(value, "shape") else isinstance(value, numbers.Real)
+
+
+def _squeezed(value: Any) -> Any:
+    """A tensor of shape [1] as a scalar."""
+    shape = tuple(getattr(value, "shape", ()))
+    return value[(0,) * len(shape)] if set(shape) == {1} else value
 
 
 def _show(value: Any) -> str:

@@ -13,6 +13,7 @@ from xaccel import tree
 from xaccel.collectives import concatenate
 from xaccel.errors import DataError
 from xaccel.loading import Loader
+from xaccel.loading.rows import count_rows
 from xaccel.runner.engine import Engine
 from xaccel.runner.ledger import Ledger
 from xaccel.runner.totals import Totals
@@ -25,15 +26,17 @@ def evaluate(backend: Backend, engine: Engine, loader: Loader) -> Totals:
     """The totals of one pass, over all ranks."""
     ledger, start = Ledger(backend), time.perf_counter()
     with engine.evaluating():
-        for batch in loader.survey("evaluate"):
-            if rows := tree.count_rows(batch):
+        for batch, cursor in loader.survey("evaluate"):
+            if rows := count_rows(batch, cursor.samples):
                 ledger.record(engine.evaluate(batch, rows))
-                ledger.totals.samples += rows
+                ledger.totals.samples += cursor.samples or rows
     ledger.read_back().seconds = time.perf_counter() - start
     ledger.totals.peak_memory = engine.take_peak_memory()
     totals = ledger.take()
     if not totals.samples:
         raise loader.empty_error()
+    if not totals.has_loss:
+        backend.ranks.notice("The evaluation's loss has a count of zero, so its 0.0 means nothing.")
     return totals
 
 
@@ -41,13 +44,13 @@ def predict(
     backend: Backend, engine: Engine, loader: Loader, step: Callable[..., Any] | None
 ) -> Any:
     """The outputs of one pass as NumPy arrays, in dataset order, on every rank."""
-    indices, function = loader.indices(), engine.predictor(step)
+    indices, function, mine = loader.indices(), engine.predictor(step), []
     with engine.evaluating():
-        mine = [
-            backend.to_numpy(function(batch))
-            for batch in loader.survey("predict")
-            if tree.count_rows(batch)
-        ]
+        for batch, cursor in loader.survey("predict"):
+            if rows := count_rows(batch, cursor.samples):
+                mine.append(backend.to_numpy(function(batch)))
+                # A step may return a row for each token instead.
+                _check_rows(mine[-1], "the output", None if step else {rows, cursor.samples})
     shared = backend.ranks.share((indices, [tree.plain(outputs) for outputs in mine]))
     sampled = [each for each, _ in shared if each is not None]
     if sampled:
@@ -57,23 +60,36 @@ def predict(
         batches = [outputs for step in steps for outputs in step if outputs is not None]
     if not batches:
         raise loader.empty_error()
-    order = np.argsort(np.concatenate(sampled), kind="stable") if sampled else None
+    indices = np.concatenate(sampled) if sampled else None
     # The first tree only lends its container types, which the other ranks' have lost.
-    return tree.zip_leaves(lambda found: _join(found[1:], order), [(mine or batches)[0], *batches])
+    trees = [(mine or batches)[0], *batches]
+    return tree.zip_leaves(lambda found: _join(found[1:], indices), trees)
 
 
-def _join(parts: list[Any], order: Any) -> Any:
+def _check_rows(output: Any, name: str, allowed: set[int | None] | None) -> None:
+    parts = tree.children(output)
+    for key, part in (parts or {}).items():
+        _check_rows(part, f"{name}[{key!r}]", allowed)
+    if parts is not None or output is None:
+        return
+    column = tree.is_array(output) or tree.is_text_column(output)
+    if not column or (allowed and len(output) not in allowed):
+        shown = f"has the shape {output.shape}" if hasattr(output, "shape") else "is no array"
+        raise DataError(
+            f"predict needs a row for each sample, but {name} {shown}. Pass predict a "
+            "step(model, batch) that returns only what you want, with the samples first."
+        )
+
+
+def _join(parts: list[Any], indices: Any) -> Any:
     if parts[0] is None:
         return None
-    if not (tree.is_array(parts[0]) or tree.is_text_column(parts[0])):
-        raise DataError(
-            "predict needs a row of each output for each sample, but got a scalar or a "
-            f"{type(parts[0]).__name__}. Pass a step that returns only the tensors that you want."
-        )
     joined = concatenate([np.asarray(part) for part in parts])
-    if order is not None and len(order) != len(joined):
+    if indices is None:
+        return joined
+    if len(indices) != len(joined):
         raise DataError(
-            f"The sampler gave {len(order)} indices but predict got {len(joined)} rows, so they "
+            f"The sampler gave {len(indices)} indices but predict got {len(joined)} rows, so they "
             "cannot be put in order. Return a row for each sample, and do not drop the last batch."
         )
-    return joined if order is None else joined[order]
+    return joined[np.unique(indices, return_index=True)[1]]  # A sampler that pads repeats some.

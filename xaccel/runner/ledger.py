@@ -29,6 +29,15 @@ class Ledger:
         self._stacks: list[tuple[str, type, Any, Any]] = []
         self._sums: dict[str, tuple[Any, Any]] = {}
 
+    def record_window(self, batches: list[Figures | None], samples: int, applied: bool) -> None:
+        """A window that was skipped stays out of the figures."""
+        self.totals.samples += samples
+        self.totals.updates += applied
+        self.totals.skipped += not applied
+        for figures in batches:
+            if applied and figures:
+                self.record(figures)
+
     def record(self, figures: Figures) -> None:
         for name, figure in figures.items():
             if isinstance(figure, Sum):

@@ -12,7 +12,7 @@ from typing import Any
 
 from xaccel.errors import ConfigError, DataError
 from xaccel.keras_layout import is_keras
-from xaccel.runner.figures import Figure, Figures, Mean, Sum, is_scalar, read_figure, read_step
+from xaccel.runner.figures import Figure, Figures, Mean, is_scalar, read_figure, read_step
 from xaccel.runner.recipe import Recipe
 
 
@@ -57,7 +57,7 @@ class Objective:
         self._step = recipe.step and bind_step(recipe.step, recipe.model)
         self._loss = recipe.loss
         self._metrics = recipe.metrics
-        self._regularised = is_keras(recipe.model)
+        self._keras = is_keras(recipe.model)
 
     def __call__(self, batch: Any, rows: Any, training: bool) -> Figures:
         if self._step is not None:
@@ -69,7 +69,7 @@ class Objective:
             )
         outputs, targets = self._arithmetic.forward(self._model, batch[:-1], training), batch[-1]
         loss = self._measure("loss", self._loss, outputs, targets, rows)
-        if self._regularised:
+        if self._keras:
             loss = self._arithmetic.regularise(self._model, loss)
         figures = {"loss": loss}
         for name, metric in self._metrics.items():
@@ -84,17 +84,20 @@ class Objective:
         return self._predict
 
     def _predict(self, batch: Any) -> Any:
-        if isinstance(batch, Mapping) and _takes_keywords(self._model, batch):
+        if isinstance(batch, Mapping) and not self._keras and _accepts(self._model, **batch):
             return self._model(**batch)
         inputs = batch if isinstance(batch, (tuple, list)) else (batch,)
+        if not _accepts(self._model, *inputs):
+            raise DataError(
+                f"The model does not take the batch's {len(inputs)} parts. For predict, leave the "
+                "targets out of the batch, or pass a step(model, batch)."
+            )
         return self._arithmetic.forward(self._model, inputs, False)
 
     def _measure(self, name: str, how: Any, outputs: Any, targets: Any, rows: Any) -> Figure:
         if isinstance(how, str):
             return self._portable(how, outputs, targets)
         value = how(outputs, targets)
-        if name == "loss" and isinstance(value, Sum):
-            raise ConfigError("The loss cannot be a Sum. Return a scalar or Mean(total, count).")
         if name != "loss" and is_scalar(value):
             raise ConfigError(
                 f"The metric {name!r} returned a scalar, and a batch's figure need not average. "
@@ -123,6 +126,12 @@ class Objective:
                 "two or more classes on the logits' last axis, and a class index for each of the "
                 "other positions."
             )
+        table = len(shape) == 2 and shape[1] != 1 and shape == given
+        if name == "accuracy" and table and self._loss != "binary_cross_entropy":
+            raise DataError(
+                f"accuracy got targets of the outputs' shape, {shape}, and cannot tell one-hot "
+                "classes from several labels. Give class indices, or a metric function."
+            )
         if not (_fits(shape, given) or _fits(given, shape)):
             raise DataError(
                 f"{name} got outputs of shape {shape} and targets of shape {given}, and never "
@@ -136,7 +145,8 @@ def bind_step(step: Callable[..., Any], model: Any) -> Callable[[Any, bool], Any
     signature = inspect.signature(step)
     if "training" in signature.parameters and _binds(signature, model, None, training=True):
         return lambda batch, training: step(model, batch, training=training)
-    if not _binds(signature, model, None) and _binds(signature, model, None, True):
+    third = [*signature.parameters, "", "", ""][2]
+    if "train" in third and _binds(signature, model, None, True):
         return lambda batch, training: step(model, batch, training)
     if not _binds(signature, model, None):
         raise ConfigError(
@@ -145,7 +155,7 @@ def bind_step(step: Callable[..., Any], model: Any) -> Callable[[Any, bool], Any
     return lambda batch, training: step(model, batch)
 
 
-def _binds(signature: inspect.Signature, *args: Any, **kwargs: Any) -> bool:
+def _binds(signature: inspect.Signature, /, *args: Any, **kwargs: Any) -> bool:
     try:
         signature.bind(*args, **kwargs)
     except TypeError:
@@ -153,9 +163,10 @@ def _binds(signature: inspect.Signature, *args: Any, **kwargs: Any) -> bool:
     return True
 
 
-def _takes_keywords(model: Any, batch: Mapping[Any, Any]) -> bool:
-    """Whether the model's arguments are the batch's keys, as a Hugging Face model's are."""
-    return not is_keras(model) and _binds(inspect.signature(model.forward), **batch)
+def _accepts(model: Any, /, *args: Any, **kwargs: Any) -> bool:
+    """Whether the arguments suit the model's `forward`, if it has one that says."""
+    forward = getattr(model, "forward", None)
+    return not inspect.ismethod(forward) or _binds(inspect.signature(forward), *args, **kwargs)
 
 
 def _fits(shape: tuple[Any, ...], given: tuple[Any, ...]) -> bool:

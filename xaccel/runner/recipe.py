@@ -52,7 +52,7 @@ def make_recipe(
 ) -> Recipe:
     """See `Backend.runner`."""
     optimizers = [] if optimizer is None else as_list(optimizer)
-    _check_model(backend, model, optimizers)
+    check_model(backend, model, optimizers)
     _check_objective(model, step, loss, metrics, trains=bool(optimizers))
     capabilities = backend.capabilities
     precision = backend.precision if precision is None else capabilities.resolve(precision)
@@ -70,7 +70,7 @@ def make_recipe(
         optimizers=optimizers,
         step=step,
         loss=loss,
-        metrics=_name_metrics(metrics),
+        metrics=_name_metrics(metrics or ()),
         precision=precision,
         scaler=scaler or (backend.loss_scaler() if precision == "fp16" else None),
         accumulate=whole("accumulate", accumulate),
@@ -79,7 +79,8 @@ def make_recipe(
     )
 
 
-def _check_model(backend: Backend, model: Any, optimizers: list[Any]) -> None:
+def check_model(backend: Backend, model: Any, optimizers: list[Any]) -> None:
+    """Refuse a model of another framework, and an optimizer that would not train it."""
     weights = backend.weights(model)
     if weights is None:
         raise wrong_framework(backend.framework, model)
@@ -116,6 +117,8 @@ def _check_objective(model: Any, step: Any, loss: Any, metrics: Any, *, trains: 
         raise ConfigError("Give the runner loss or step, not both.")
     if step is None and loss is None and (trains or metrics):
         raise ConfigError(f"Give the runner a step, or a loss: a function, {', '.join(LOSSES)}.")
+    if isinstance(loss, type):
+        raise ConfigError(f"loss is a class. Pass an instance: loss={loss.__name__}().")
     if loss is not None and not callable(loss):
         choice("loss", loss, LOSSES)
     if step is None:

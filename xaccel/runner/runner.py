@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from xaccel.arguments import whole
@@ -22,12 +23,15 @@ from xaccel.runner.engine import Engine
 from xaccel.runner.feed import Feed
 from xaccel.runner.ledger import Ledger
 from xaccel.runner.progress import Progress, Status
-from xaccel.runner.recipe import Recipe
+from xaccel.runner.recipe import Recipe, check_model
 from xaccel.runner.schedulers import Schedulers
 from xaccel.runner.totals import EpochResult, Totals
 
 if TYPE_CHECKING:
     from xaccel.backend import Backend
+
+# Without a scaler, nothing else would notice a NaN before the end of a long epoch.
+_UPDATES_BETWEEN_CHECKS = 2048
 
 
 class EpochRunner(ABC):
@@ -64,21 +68,15 @@ class EpochRunner(ABC):
         self.optimizers = recipe.optimizers
         self.scaler = recipe.scaler
         self._recipe = recipe
-        self._schedulers = Schedulers(schedulers)
+        self._schedulers = Schedulers(schedulers, recipe.optimizers)
         self._callbacks = Chain(callbacks, progress)
         self._progress = Progress()
         self._feed = Feed(backend)
         self._ledger = Ledger(backend)
-        self._contents = RunContents(
-            backend,
-            recipe,
-            parts={**self._schedulers.by_name, "progress": self._progress, "feed": self._feed},
-            extras=extras,
-            callbacks=self._callbacks.with_state(),
-            settle=self._pool_totals,
-        )
+        self._extras = extras
+        self._contents()  # Refuse now what the first save would refuse.
         self._engine = self.make_engine(recipe)
-        self._stop_asked = self._stopping = False
+        self._stop_asked = self._stopping = self._training = False
         self._clock: float | None = None
 
     @abstractmethod
@@ -119,12 +117,13 @@ class EpochRunner(ABC):
         batches. The runner sets its epoch.
         """
         more = math.inf if max_updates is None else whole("max_updates", max_updates)
-        self._start(loader)
-        self._train(until=self.updates + more)
-        if not self._feed.finished:
-            return self._progress.totals.result(self.epoch, complete=False)
-        self._end_period(None)
-        return self._end_epoch(None)
+        self._stop_asked = False
+        with self._attached(loader):
+            self._train(until=self.updates + more)
+            if not self._feed.finished:
+                return self._progress.totals.result(self.epoch, complete=False)
+            self._end_period(None)
+            return self._end_epoch(None)
 
     def fit(
         self,
@@ -149,11 +148,12 @@ class EpochRunner(ABC):
         every = None if evaluate_every is None else whole("evaluate_every", evaluate_every)
         if checkpoints is not None and not isinstance(checkpoints, Checkpoints):
             raise ConfigError(f"Pass checkpoints=xaccel.Checkpoints({checkpoints!r}).")
-        valid = None if valid is None else adopt(self.backend, valid)
+        self._callbacks.check_validation(valid is not None)
+        if valid is not None:
+            adopt(self.backend, valid).check_not_empty()
         self._stop_asked = False
-        saver = Saver(checkpoints, self._contents) if checkpoints else None
-        with self._callbacks.during_fit(self, saver):
-            self._start(train, stop_asked=self._stop_asked)
+        saver = Saver(checkpoints, self._contents()) if checkpoints else None
+        with self._callbacks.during_fit(self, saver), self._attached(train):
             while True:
                 self._end_what_is_due(valid, every)
                 if self._stopping or self.epoch >= last_epoch or self.updates >= last_update:
@@ -161,14 +161,14 @@ class EpochRunner(ABC):
                 self._train(until=min(last_update, self._period_end(every)))
         if not self._progress.period.samples:
             return self.history
-        unfinished = self._period_result(valid, complete=False)
+        unfinished, _ = self._period_result(valid, complete=False)
         if unfinished.valid:
             self._callbacks.on_evaluate(self, unfinished.valid)
         return [*self.history, unfinished]
 
     def evaluate(self, loader: Iterable[Any]) -> EpochResult:
         """The loss and the metrics over `loader`, with each sample counted once."""
-        result = self._evaluate(loader)
+        result = self._evaluate(loader).result(self._current_epoch(), complete=True)
         self._callbacks.on_evaluate(self, result)
         return result
 
@@ -177,27 +177,49 @@ class EpochRunner(ABC):
 
         `step(model, batch)` gives a batch's outputs. Without it, the batch is the model's inputs.
         """
+        self._feed.lend(loader)
         return inference.predict(self.backend, self._engine, adopt(self.backend, loader), step)
 
     def save(self, directory: str | os.PathLike[str]) -> None:
         """Save everything that the run needs to continue, mid-epoch too."""
-        objects.write(self.backend, directory, self._contents.capture())
+        objects.write(self.backend, directory, self._contents().capture())
 
     def load(self, directory: str | os.PathLike[str]) -> None:
         """Continue from a checkpoint, or from the newest in a `Checkpoints` folder.
 
         If anything is wrong with it, this raises `CheckpointError` and nothing changes.
         """
-        self._contents.restore(objects.read(self.backend, directory))
+        if self._training:
+            raise ConfigError(
+                "A callback cannot load. Call stop(), and load once fit has returned."
+            )
+        self._contents().restore(objects.read(self.backend, directory))
 
-    def _start(self, loader: Iterable[Any], *, stop_asked: bool = False) -> None:
+    def _contents(self) -> RunContents:
+        # Not kept: a cycle would leave a paused loader's workers to the garbage collector.
+        return RunContents(
+            self.backend,
+            self._recipe,
+            parts={**self._schedulers.by_name, "progress": self._progress, "feed": self._feed},
+            extras=self._extras,
+            callbacks=self._callbacks.with_state(),
+            settle=self._pool_totals,
+        )
+
+    @contextlib.contextmanager
+    def _attached(self, loader: Iterable[Any]) -> Iterator[None]:
         if not self.optimizers:
             raise ConfigError("This runner has no optimizer. Give backend.runner one to train.")
-        self._stop_asked = stop_asked
+        check_model(self.backend, self.model, self.optimizers)  # Parameters can be replaced.
         self._feed.attach(loader, self.epoch)
         self.backend.part_ranks(self.model)
         self.backend.optimizers.set_epoch(self.optimizers, self.epoch)
-        (self._stopping,) = self.backend.ranks.any(stop_asked)
+        (self._stopping,) = self.backend.ranks.any(self._stop_asked)
+        self._training = True
+        try:
+            yield
+        finally:
+            self._training = False
 
     def _train(self, until: float) -> None:
         """The loop: windows until the epoch ends, `until` updates are done, or a stop is asked."""
@@ -211,42 +233,40 @@ class EpochRunner(ABC):
                         self.backend.optimizers.count_update(self.optimizers)
                         self._schedulers.end_update()
                         self._callbacks.on_update(self)
+                        if progress.updates % _UPDATES_BETWEEN_CHECKS == 0:
+                            self._require_finite_loss()
                     self._stopping, more = ranks.any(self._stop_asked, not feed.ended)
                     feed.finished = not more
-            self._pool_totals()
+            self._require_finite_loss()
         finally:
             self._clock = None
-        if not math.isfinite(progress.totals.mean("loss")):
-            raise DivergedError(
-                f"The training loss of epoch {self.epoch} is {progress.totals.mean('loss')}. Look "
-                "for NaN in the data, lower the learning rate, or set clip_norm."
-            )
 
     def _run_window(self) -> bool:
         """One update's batches. Return whether an update was applied."""
         feed, engine, ledger = self._feed, self._engine, self._ledger
-        found, samples = [], 0
         try:
             if not feed.has_window():
                 return False
-            for batch, rows, last in feed.window(self._recipe.accumulate):
-                found.append(engine.add(batch, rows, last))
-                samples += rows
+            found = [engine.add(*piece) for piece in feed.window(self._recipe.accumulate)]
             applied = engine.apply()
         except BaseException:
             engine.discard()
             feed.rewind()
             raise
-        ledger.totals.samples += samples
-        ledger.totals.updates += applied
-        ledger.totals.skipped += not applied
-        for figures in found:
-            if applied and figures:
-                ledger.record(figures)
+        ledger.record_window(found, feed.samples, applied)
         feed.settle()
         if self.scaler is not None:
             self.scaler.record(applied)
         return applied
+
+    def _require_finite_loss(self) -> None:
+        self._pool_totals()
+        loss = self._progress.totals.mean("loss")
+        if not math.isfinite(loss):
+            raise DivergedError(
+                f"The training loss of epoch {self.epoch} is {loss}. Look for NaN in the data, "
+                "lower the learning rate, or set clip_norm."
+            )
 
     def _pool_totals(self) -> None:
         """Move every rank's figures from its device into the epoch's and the period's totals."""
@@ -271,16 +291,27 @@ class EpochRunner(ABC):
         (self._stopping,) = self.backend.ranks.any(self._stop_asked)
 
     def _end_period(self, valid: Iterable[Any] | None) -> EpochResult | None:
-        result = self._period_result(valid, complete=True)
-        self._progress.history.append(result)
-        self._progress.period = Totals()
-        if result.valid:
-            self._callbacks.on_evaluate(self, result.valid)
-        return result.valid
+        history = self._progress.history
+        if self._progress.period.samples:  # Or else it has ended already.
+            result, watched = self._period_result(valid, complete=True)
+            history.append(result)
+            self._progress.period = Totals()
+            if watched.has_loss:
+                self._schedulers.end_period(watched.mean("loss"))
+            if result.valid:
+                self._callbacks.on_evaluate(self, result.valid)
+        return history[-1].valid if history else None
 
-    def _period_result(self, valid: Iterable[Any] | None, *, complete: bool) -> EpochResult:
-        result = self._progress.period.result(self._current_epoch(), complete)
-        return result if valid is None else dataclasses.replace(result, valid=self._evaluate(valid))
+    def _period_result(
+        self, valid: Iterable[Any] | None, *, complete: bool
+    ) -> tuple[EpochResult, Totals]:
+        """The period's result, and the totals to judge it by: its validation's, if it has one."""
+        period, epoch = self._progress.period, self._current_epoch()
+        if valid is None:
+            return period.result(epoch, complete), period
+        totals = self._evaluate(valid)
+        result = period.result(epoch, complete)
+        return dataclasses.replace(result, valid=totals.result(epoch, True)), totals
 
     def _end_epoch(self, evaluation: EpochResult | None) -> EpochResult:
         progress = self._progress
@@ -288,16 +319,15 @@ class EpochRunner(ABC):
         self._feed.end_epoch()
         progress.epoch, progress.totals = progress.epoch + 1, Totals()
         self.backend.optimizers.set_epoch(self.optimizers, self.epoch)
-        latest = progress.history[-1].valid if progress.history else None
-        self._schedulers.end_epoch((latest or result).loss)
+        self._schedulers.end_epoch()
         self._callbacks.on_epoch_end(self, result)
         return result
 
-    def _evaluate(self, loader: Iterable[Any]) -> EpochResult:
+    def _evaluate(self, loader: Iterable[Any]) -> Totals:
         if self._recipe.step is None and self._recipe.loss is None:
             raise ConfigError("To evaluate, give backend.runner a loss or a step.")
-        totals = inference.evaluate(self.backend, self._engine, adopt(self.backend, loader))
-        return totals.result(self._current_epoch(), complete=True)
+        self._feed.lend(loader)
+        return inference.evaluate(self.backend, self._engine, adopt(self.backend, loader))
 
     def _current_epoch(self) -> int:
         """The epoch that trained the weights last."""

@@ -12,33 +12,43 @@ from xaccel.optimizers import RECORDS
 
 
 class Schedulers:
-    def __init__(self, pairs: Sequence[tuple[Any, str]]) -> None:
+    def __init__(self, pairs: Sequence[tuple[Any, str]], optimizers: Sequence[Any]) -> None:
         if not isinstance(pairs, (list, tuple)) or not all(map(_is_pair, pairs)):
             raise ConfigError(
                 'schedulers must be a list of (scheduler, "epoch" | "update") pairs, where each '
                 "scheduler has a step method. xaccel.schedules go to optimizers.create instead."
             )
         for scheduler, per in pairs:
-            name = type(scheduler).__name__
-            choice("scheduler interval", per, ("epoch", "update"))
-            if per == "update" and _needs_loss(scheduler):
-                raise ConfigError(f'{name} needs a loss, so pair it with "epoch".')
-            record = RECORDS.get(getattr(scheduler, "optimizer", self))
-            if record and record.schedule:
-                raise ConfigError(
-                    f"{name}'s optimizer has a schedule already. Keep one of the two."
-                )
+            _check(scheduler, choice("scheduler interval", per, ("epoch", "update")), optimizers)
         self.by_name = {f"scheduler {i} {type(s).__name__}": s for i, (s, _) in enumerate(pairs)}
         self._per_update = [scheduler for scheduler, per in pairs if per == "update"]
-        self._per_epoch = [scheduler for scheduler, per in pairs if per == "epoch"]
+        self._per_epoch = [s for s, per in pairs if per == "epoch" and not _needs_loss(s)]
+        self._watching = [scheduler for scheduler, _ in pairs if _needs_loss(scheduler)]
 
     def end_update(self) -> None:
         for scheduler in self._per_update:
             scheduler.step()
 
-    def end_epoch(self, loss: float) -> None:
+    def end_period(self, loss: float) -> None:
+        for scheduler in self._watching:
+            scheduler.step(loss)
+
+    def end_epoch(self) -> None:
         for scheduler in self._per_epoch:
-            scheduler.step(*([loss] if _needs_loss(scheduler) else []))
+            scheduler.step()
+
+
+def _check(scheduler: Any, per: str, optimizers: Sequence[Any]) -> None:
+    name, optimizer = type(scheduler).__name__, getattr(scheduler, "optimizer", None)
+    if _needs_loss(scheduler) and (per == "update" or getattr(scheduler, "mode", "min") != "min"):
+        raise ConfigError(
+            f'{name} is given the loss, so it needs mode="min" and the interval "epoch". For any '
+            "other figure, step it from a callback."
+        )
+    if optimizer is not None and not any(optimizer is each for each in optimizers):
+        raise ConfigError(f"{name} belongs to an optimizer that the runner was not given.")
+    if optimizer is not None and optimizer in RECORDS and RECORDS[optimizer].schedule:
+        raise ConfigError(f"{name}'s optimizer has a schedule already. Keep one of the two.")
 
 
 def _is_pair(pair: Any) -> bool:

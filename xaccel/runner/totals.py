@@ -85,6 +85,11 @@ class Totals:
             array = self.sums[name] + array
         self.sums[name] = np.asarray(array)
 
+    @property
+    def has_loss(self) -> bool:
+        """False if every window was skipped, or had a count of zero."""
+        return self.means.get("loss", (0, 0))[1] != 0
+
     def mean(self, name: str) -> float:
         total, count = self.means.get(name, (0.0, 0.0))
         return total / count if count else 0.0

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 import xaccel
 from xaccel.plugin import Group, OptimizerState, wrong_framework
 from xaccel_torch.optimizers import state
-from xaccel_torch.optimizers.gradients import GradientGuard
+from xaccel_torch.optimizers.gradients import GradientGuard, obstacle_to_fusing
 
 if TYPE_CHECKING:
     from xaccel_torch.backend import TorchBackend
@@ -47,6 +47,9 @@ class TorchOptimizers(xaccel.OptimizerFactory):
     def build(self, name: str, groups: list[Group], implementation: str) -> tuple[Any, str]:
         if implementation in ("vendor", "apex"):
             return self.build_third_party(name, groups, implementation)
+        lazy = any(torch.nn.parameter.is_lazy(p) for group in groups for p in group.parameters)
+        if lazy and name == "adagrad":
+            raise xaccel.ConfigError("adagrad needs each shape. Call the lazy model once, first.")
         obstacle = self._obstacle_to_fusing(name, groups)
         chosen, why = implementation, "as asked"
         if implementation == "auto":
@@ -63,7 +66,8 @@ class TorchOptimizers(xaccel.OptimizerFactory):
                 for parameter in group.parameters:
                     start = group.settings["initial_accumulator_value"]
                     optimizer.state[parameter]["sum"].fill_(start)
-        optimizer.register_step_pre_hook(GradientGuard(name, may_unfuse=implementation == "auto"))
+        guard = GradientGuard(name, self.backend.fused_dtypes, may_unfuse=implementation == "auto")
+        optimizer.register_step_pre_hook(guard)
         return optimizer, f"torch.optim's {chosen} implementation, {why}"
 
     def build_third_party(
@@ -78,13 +82,15 @@ class TorchOptimizers(xaccel.OptimizerFactory):
     def describe(self, optimizer: Any) -> str:
         line, fused = super().describe(optimizer), optimizer.defaults.get("fused")
         unfused = fused and not all(group["fused"] for group in optimizer.param_groups)
-        return line + ("; plain for a group with sparse gradients" if unfused else "")
+        return line + (
+            "; plain for a group that is sparse, or was converted since" if unfused else ""
+        )
 
     def parameters(self, optimizer: Any) -> list[list[Any]]:
         if not isinstance(optimizer, Optimizer):
             raise xaccel.ConfigError(
-                f"{type(optimizer).__name__} is not a torch optimizer. Make one with "
-                "backend.optimizers.create."
+                f"{type(optimizer).__module__}.{type(optimizer).__name__} is not a torch.optim "
+                "optimizer. Make one with backend.optimizers.create, for a Keras model too."
             )
         return [list(group["params"]) for group in optimizer.param_groups]
 
@@ -111,16 +117,5 @@ class TorchOptimizers(xaccel.OptimizerFactory):
         backend = self.backend
         if name not in backend.fused_optimizers:
             return f"{backend.name} has no fused {name} that is known to be right"
-        for parameter in (p for group in groups for p in group.parameters):
-            if torch.nn.parameter.is_lazy(parameter):
-                return "a lazy module's parameters have no layout yet"
-            if parameter.dtype not in backend.fused_dtypes:
-                return f"the fused kernel is not known to be right for {parameter.dtype}"
-            if parameter.is_sparse or not _is_dense(parameter):
-                return "a parameter does not lie in one block of memory"
-        return None
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    axes = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-    return tensor.detach().permute(axes).is_contiguous()
+        found = (obstacle_to_fusing(p, backend.fused_dtypes) for g in groups for p in g.parameters)
+        return next(filter(None, found), None)

@@ -18,14 +18,14 @@ _WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
 def step(optimizer: Optimizer) -> None:
     """`optimizer.step()`."""
     method = getattr(optimizer.step, "__func__", None)  # A scheduler replaces it with its own.
-    guards = optimizer._optimizer_step_pre_hooks.values()
+    guards = getattr(optimizer, "_optimizer_step_pre_hooks", {None: None}).values()
     if (
         getattr(method, "__code__", None) is not _WRAPPER
         or any(type(guard) is not GradientGuard for guard in guards)
         or optimizer._optimizer_step_post_hooks
         or _global_optimizer_pre_hooks
         or _global_optimizer_post_hooks
-        or torch.autograd._profiler_enabled()
+        or torch._C._autograd._profiler_enabled()
     ):
         optimizer.step()
         return

@@ -32,12 +32,14 @@ class Announce(xaccel.Callback):
             print("training", flush=True)
 
 
-def fit(folder, size=16, workers=0, every=1, callbacks=()):
+def fit(folder, size=16, workers=0, every=1, callbacks=(), plain=False):
     backend = xaccel.get_backend("torch-cpu")
     backend.seed(0)
     model = nn.Sequential(nn.Linear(2, 8), nn.Dropout(0.3), nn.Linear(8, 1))
     optimizer = backend.optimizers.create("adam", model, lr=0.01)
     loader = backend.loader(Augmented(size), global_batch_size=4, shuffle=True, workers=workers)
+    if plain:
+        loader = torch.utils.data.DataLoader(Augmented(size), 4, num_workers=workers)
     runner = backend.runner(model, optimizer, loss="mse", callbacks=callbacks)
     runner.fit(loader, epochs=2, checkpoints=xaccel.Checkpoints(folder, every=every, keep=2))
 
@@ -81,4 +83,6 @@ if __name__ == "__main__":
         for each in (folder, *rest):
             fit(each)
     else:
-        fit(folder, size=10**9, workers=2, every=None, callbacks=[Announce()])
+        fit(
+            folder, size=10**9, workers=2, every=None, callbacks=[Announce()], plain=mode == "plain"
+        )

@@ -1,0 +1,120 @@
+"""What only torch's steps and loaders can do, on two ranks. test_ranks.py reads the outcomes."""
+
+import json
+import logging.handlers
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils import data
+
+import xaccel
+
+X = torch.linspace(-1, 1, 21).reshape(21, 1)
+
+
+class Centred(nn.Linear):
+    """Its forward pass reads a buffer that each rank moves by its own rows."""
+
+    def __init__(self):
+        super().__init__(1, 1)
+        self.register_buffer("centre", torch.zeros(1))
+
+    def forward(self, x):
+        self.centre.lerp_(x.mean(0), 0.5)
+        return super().forward(x - self.centre)
+
+
+def make(backend, model=lambda: nn.Linear(1, 1), step=lambda m, x: m(x).square().mean(), **options):
+    backend.seed(0)
+    model = model()
+    return backend.runner(model, backend.optimizers.create("sgd", model, lr=0.1), step, **options)
+
+
+def weights(runner):
+    return torch.cat([p.detach().ravel() for p in runner.model.parameters()]).tolist()
+
+
+def taking_turns(backend):
+    """A step that freezes and thaws, as a GAN's does. The second layer starts frozen."""
+
+    def step(model, x):
+        for place, layer in enumerate(model):
+            layer.requires_grad_((runner.updates + 1) % 3 % 2 != place)
+        return model(x).square().mean()
+
+    def model():
+        return nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1).requires_grad_(False))
+
+    runner = make(backend, model, step)
+    runner.fit(backend.loader(X[:5], global_batch_size=4), epochs=3)
+    return weights(runner)
+
+
+def sampled(backend):
+    sampler = backend.sampler(X, global_batch_size=4, shuffle=True)
+    return data.DataLoader(X, 4 // backend.world_size, sampler=sampler)
+
+
+def resumed(backend, folder):
+    runner = make(backend)
+    runner.fit(sampled(backend), epochs=1, checkpoints=xaccel.Checkpoints(folder))
+    return weights(runner)
+
+
+def buffers_resume(backend, folder):
+    loader = backend.loader(X, global_batch_size=4, shuffle=True)
+    found = []
+    for name, stops in (("unbroken", [5]), ("broken", [2, 5])):
+        for updates in stops:
+            runner = make(backend, Centred)
+            runner.fit(loader, updates=updates, checkpoints=xaccel.Checkpoints(folder / name))
+        found.append(weights(runner))
+    return found
+
+
+def own_streams_resume(backend, folder):
+    for stop in ({"updates": 5}, {"epochs": 1}):
+        stream = (X[backend.rank :][:1] for _ in range(3 + 2 * backend.rank))
+        history = make(backend).fit(
+            backend.loader(stream), checkpoints=xaccel.Checkpoints(folder), **stop
+        )
+    return history[0].samples
+
+
+def reported(action):
+    handler = logging.handlers.BufferingHandler(100)
+    logging.getLogger("xaccel").addHandler(handler)
+    try:
+        action()
+    except xaccel.ConfigError as error:
+        return f"error: {error}"
+    return " ".join(f"warning: {record.getMessage()}" for record in handler.buffer)
+
+
+class Shuffling(data.IterableDataset):
+    def __iter__(self):
+        return iter(X[np.random.permutation(21)])
+
+
+def main(folder):
+    backend = xaccel.get_backend("torch-cpu")
+    padded = data.DataLoader(X, 2, sampler=data.DistributedSampler(X))
+    subset = data.DataLoader(X, 2, sampler=data.SubsetRandomSampler(range(8)))
+    found = {
+        "turns": taking_turns(backend),
+        "resumed": resumed(backend, folder / "from one"),
+        "buffers": buffers_resume(backend, folder / "buffers"),
+        "streams": own_streams_resume(backend, folder / "streams"),
+        "predicted": backend.runner(nn.Identity()).predict(padded).ravel().tolist(),
+        "padded": reported(lambda: make(backend).evaluate(padded)),
+        "subset": reported(lambda: make(backend).train_epoch(subset)),
+        "iterable": reported(lambda: make(backend).train_epoch(data.DataLoader(Shuffling(), 7))),
+    }
+    (folder / f"{backend.rank}.json").write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,55 @@
+import json
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import xaccel
+
+SCRIPT = str(Path(__file__).parent / "scripts" / "on_ranks.py")
+
+
+@pytest.fixture(scope="module")
+def script():
+    return runpy.run_path(SCRIPT)
+
+
+@pytest.fixture(scope="module")
+def ranks(script, tmp_path_factory):
+    folder, backend = tmp_path_factory.mktemp("ranks"), xaccel.get_backend("torch-cpu")
+    checkpoints = xaccel.Checkpoints(folder / "from one")
+    script["make"](backend).fit(script["sampled"](backend), updates=2, checkpoints=checkpoints)
+    command = [sys.executable, "-m", "xaccel", "run", "-n", "2", SCRIPT, folder]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+
+
+def test_a_step_may_freeze_and_thaw(backend, script, ranks):
+    alone = pytest.approx(script["taking_turns"](backend), abs=1e-6)
+    assert ranks[0]["turns"] == ranks[1]["turns"] == alone
+
+
+def test_a_data_loader_with_our_sampler_continues_on_more_ranks(backend, script, ranks, tmp_path):
+    assert ranks[0]["resumed"] == pytest.approx(script["resumed"](backend, tmp_path), abs=1e-6)
+
+
+def test_a_model_that_reads_its_buffers_resumes_identically(ranks):
+    unbroken, broken = ranks[1]["buffers"]
+    assert broken == unbroken
+
+
+def test_streams_of_unequal_length_resume_at_their_end(ranks):
+    assert ranks[0]["streams"] == 8
+
+
+def test_predict_drops_a_distributed_samplers_padding(script, ranks):
+    assert ranks[1]["predicted"] == script["X"].ravel().tolist()
+
+
+def test_loaders_that_would_repeat_samples_are_reported(ranks):
+    assert ranks[0]["padded"].startswith("error: The sampler repeats 1 samples")
+    assert ranks[0]["subset"].startswith("error: This loader would give every rank the same")
+    assert ranks[0]["iterable"].startswith("warning: The ranks may all have the same data")

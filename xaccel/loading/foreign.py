@@ -1,0 +1,51 @@
+"""What can be known about another library's loader."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from xaccel.randomness import RandomSource
+
+if TYPE_CHECKING:
+    from xaccel.order import Indices
+
+
+class LoaderView:
+    """For backends: a look inside a framework's own loader. This base class sees any iterable.
+
+    A worker may get it, so it must pickle if the loader does.
+    """
+
+    shares_iterator = False
+    """Whether opening a second pass ends the first."""
+
+    def __init__(self, data: Any) -> None:
+        self.data = data
+
+    def get_ready(self) -> None:
+        """Before a training pass. Whatever this draws at random is undone."""
+
+    def set_epoch(self, epoch: int) -> None:
+        """Tell each part of the loader that has an epoch."""
+        if hasattr(self.data, "set_epoch"):
+            self.data.set_epoch(epoch)
+
+    def generators(self) -> dict[str, RandomSource]:
+        """Generators of its own that fix its order."""
+        return {}
+
+    def order(self, world_size: int) -> str | None:
+        """Text that two loaders share, on any process counts, if their global batches match."""
+        return None
+
+    def indices(self) -> Indices | None:
+        """The dataset index of each row of its next pass. Raises if they come at random."""
+        return None
+
+    def padding(self) -> int:
+        """How many samples it repeats, to give every rank as many."""
+        return 0
+
+    def unsharded(self) -> tuple[int | None, Any] | None:
+        """If it knows nothing of ranks: its length, and enough of its data to compare ranks by."""
+        return None
