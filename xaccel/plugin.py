@@ -5,7 +5,6 @@ from xaccel.arguments import choice, flag, positive
 from xaccel.cluster import Cluster
 from xaccel.keras_layout import is_keras, keras_generators, keras_weights
 from xaccel.loading.foreign import LoaderView
-from xaccel.loading.rows import count_rows
 from xaccel.optimizers import Group, OptimizerState
 from xaccel.randomness import RandomSource
 from xaccel.runner.engine import Engine
@@ -35,7 +34,6 @@ __all__ = [
     "Request",
     "Weights",
     "choice",
-    "count_rows",
     "flag",
     "is_keras",
     "keras_generators",

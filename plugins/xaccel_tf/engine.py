@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import inspect
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -211,20 +210,9 @@ def _with_autograph(recipe: Recipe) -> Recipe:
     def convert(how: Any) -> Any:
         return autographed(how) if callable(how) else how
 
-    for measure in filter(callable, (recipe.loss, *recipe.metrics.values())):
-        _refuse_targets_first(measure)
     metrics = {name: convert(metric) for name, metric in recipe.metrics.items()}
     step, loss = convert(recipe.step), convert(recipe.loss)
     return dataclasses.replace(recipe, step=step, loss=loss, metrics=metrics)
-
-
-def _refuse_targets_first(measure: Callable[..., Any]) -> None:
-    """With its arguments swapped, one of Keras's losses may well run, and be wrong."""
-    if list(inspect.signature(measure).parameters)[:2] == ["y_true", "y_pred"]:
-        raise ConfigError(
-            "A loss or a metric gets (outputs, targets), but this one takes (y_true, y_pred), as "
-            "Keras's do. Pass `lambda outputs, targets: function(targets, outputs)`."
-        )
 
 
 class _Counted(NamedTuple):

@@ -154,6 +154,7 @@ class TorchEngine(Engine):
         if not self._ranks_agree:
             values = self._weights.tensors().values()
             self._backend.groups.broadcast([v for v in values if isinstance(v, Tensor)])
+            self._weights.derive_constants()
             self._ranks_agree = True
 
     def _clear(self) -> None:

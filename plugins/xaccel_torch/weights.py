@@ -59,6 +59,9 @@ class TorchWeights(Weights):
             else None
         )
 
+    def derive_constants(self) -> None:
+        """Bring up to date whatever the model has worked out from weights that were replaced."""
+
     def constrain(self) -> None:
         """Do what the model asks for after each update."""
 
@@ -123,6 +126,16 @@ class KerasWeights(TorchWeights):
     def load(self, tensors: Mapping[str, Any]) -> None:
         for key, tensor in self.tensors().items():
             tensor.detach().copy_(tensors[key])
+        self.derive_constants()
+
+    def move(self) -> None:
+        super().move()
+        self.derive_constants()
+
+    def derive_constants(self) -> None:
+        for layer in self.model._flatten_layers():
+            if hasattr(layer, "adapt_mean"):  # Normalization computes with copies of its own.
+                layer.finalize_state()
 
     def generators(self) -> dict[str, RandomSource]:
         return keras_generators(self.model)

@@ -84,7 +84,10 @@ class Objective:
         return self._predict
 
     def _predict(self, batch: Any) -> Any:
-        if isinstance(batch, Mapping) and not self._keras and _accepts(self._model, **batch):
+        keywords = (
+            isinstance(batch, Mapping) and hasattr(self._model, "forward") and not self._keras
+        )
+        if keywords and _accepts(self._model, **batch):
             return self._model(**batch)
         inputs = batch if isinstance(batch, (tuple, list)) else (batch,)
         if not _accepts(self._model, *inputs):

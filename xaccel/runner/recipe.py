@@ -54,6 +54,9 @@ def make_recipe(
     optimizers = [] if optimizer is None else as_list(optimizer)
     check_model(backend, model, optimizers)
     _check_objective(model, step, loss, metrics, trains=bool(optimizers))
+    named = _name_metrics(metrics or ())
+    for measure in filter(callable, [loss, *named.values()]):
+        _refuse_targets_first(measure)
     capabilities = backend.capabilities
     precision = backend.precision if precision is None else capabilities.resolve(precision)
     if capabilities.fixed_precision and precision != backend.precision:
@@ -70,7 +73,7 @@ def make_recipe(
         optimizers=optimizers,
         step=step,
         loss=loss,
-        metrics=_name_metrics(metrics or ()),
+        metrics=named,
         precision=precision,
         scaler=scaler or (backend.loss_scaler() if precision == "fp16" else None),
         accumulate=whole("accumulate", accumulate),
@@ -133,6 +136,19 @@ def _check_objective(model: Any, step: Any, loss: Any, metrics: Any, *, trains: 
         raise ConfigError(
             "For a Keras model, write step(model, batch, training) and pass training on to the "
             "model. Otherwise dropout would silently stay off."
+        )
+
+
+def _refuse_targets_first(measure: Callable[..., Any]) -> None:
+    """With its arguments swapped, one of Keras's losses may well run, and be wrong."""
+    try:
+        names = list(inspect.signature(measure).parameters)
+    except ValueError:  # A built-in function need not say.
+        return
+    if names[:2] == ["y_true", "y_pred"]:
+        raise ConfigError(
+            "A loss or a metric gets (outputs, targets), but this one takes (y_true, y_pred), as "
+            "Keras's do. Pass `lambda outputs, targets: function(targets, outputs)`."
         )
 
 

@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+
+import xaccel
+
+X = np.arange(8, dtype=np.float32).reshape(4, 2)
+
+
+@pytest.fixture
+def keras(backend):
+    return pytest.importorskip("keras")
+
+
+@pytest.fixture
+def make(backend, keras):
+    def make(*layers, **options):
+        model = keras.Sequential([keras.Input((2,)), *layers])
+        optimizer = backend.optimizers.create("sgd", model, lr=0.01)
+        return backend.runner(model, optimizer, **{"loss": "mse", **options})
+
+    return make
+
+
+def test_normalization_uses_the_statistics_that_were_loaded(keras, make, tmp_path):
+    saved, loaded = (make(keras.layers.Normalization(), keras.layers.Dense(1)) for _ in range(2))
+    saved.model.layers[0].adapt(X)
+    saved.save(tmp_path / "c")
+    loaded.load(tmp_path / "c")
+    assert np.array_equal(loaded.predict([X]), saved.predict([X]))
+
+
+def test_constraints_hold_after_an_update(keras, make):
+    runner = make(keras.layers.Dense(1, kernel_constraint="non_neg"))
+    runner.train_epoch([(X, -100 * X[:, :1])])
+    assert runner.model.get_weights()[0].tolist() == [[0], [0]]
+
+
+def test_a_layer_thawed_after_the_optimizer_was_made_gets_a_notice(keras, make, caplog):
+    runner = make(keras.layers.Dense(2, trainable=False, name="base"), keras.layers.Dense(1))
+    runner.model.layers[0].trainable = True
+    runner.train_epoch([(X, X[:, :1])])
+    assert "base/kernel" in caplog.text
+
+
+def test_what_would_silently_misfire_is_refused(keras, make):
+    with pytest.raises(xaccel.ConfigError, match="y_true"):
+        make(keras.layers.Dense(1), loss=keras.losses.mean_squared_error)
+    with pytest.raises(xaccel.ConfigError, match="dropout would silently stay off"):
+        make(keras.layers.Dense(1), loss=None, step=lambda model, batch: 0)
