@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 import tempfile
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,7 @@ def by_pread(backend: Any, files: list[tuple[int, Any, int]], batch: int) -> Non
 
 
 def rows(backend: Any, rounds: int) -> Iterator[Row]:
+    warnings.filterwarnings("ignore", "The given buffer is not writable")  # A copy would be unfair.
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         spec = data.FeatureSpec.create(
             Path(folder, "spec.yaml"),

@@ -62,7 +62,10 @@ def peers(backend: Any, make_optimizer: Callable[[Any], Any], data: Any) -> dict
     found = {"Accelerate": by_hand(*prepared, lambda: first, accelerator.backward)}
 
     if kind in ("cpu", "cuda"):  # Fabric knows no NPU.
-        fabric, model = lightning_fabric.Fabric(kind, devices=1), mlp().to(backend.device)
+        fabric, model = (
+            lightning_fabric.Fabric(accelerator=kind, devices=1),
+            mlp().to(backend.device),
+        )
         second = fabric.setup_dataloaders(data) if loads else data
         ready = fabric.setup(model, make_optimizer(model))
         found["Fabric"] = by_hand(*ready, lambda: second, fabric.backward)

@@ -99,7 +99,8 @@ class Backend(BackendHooks):
     def all_reduce(self, value: Any, op: str = "sum") -> Any:
         """The `sum`, `mean`, `min` or `max` over the ranks of a number, an array or a tensor.
 
-        The result is of the same kind. It is worked out on the host, exactly for integers.
+        The result is of the same kind, with bfloat16 as float32. It is worked out on the host,
+        exactly for integers.
         """
         mine = np.asarray(self.to_numpy(value))
         result = reduce(self.ranks, mine, op)
@@ -336,8 +337,8 @@ class Backend(BackendHooks):
             self.ranks.draw_alike = False
 
     def _as_tensor(self, result: Any, mine: Any, like: Any) -> Any:
-        if result.dtype == np.float64 and mine.dtype != np.float64:  # The device may have none.
-            result = result.astype(np.float32)
+        if result.dtype != mine.dtype:  # NumPy widens to types that a device may lack.
+            result = result.astype(np.float32 if result.dtype.kind == "f" else np.int64)
         return self.from_host(HostTensor(result.dtype.name, result), like)
 
     def _settle_seed(self, seed: int | None) -> int:

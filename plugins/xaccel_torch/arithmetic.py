@@ -40,10 +40,13 @@ class TorchArithmetic(Arithmetic):
         assert isinstance(loss, Mean)
         return Mean(loss.total + penalty * loss.count, loss.count)
 
-    def cross_entropy(self, logits: Tensor, targets: Tensor) -> Average:
+    def cross_entropy(self, logits: Tensor, targets: Tensor) -> Figure:
         logits, targets = _flat_classes(logits, targets)
-        # The kernel under functional.cross_entropy, which also gives the count. With no target
-        # to count, the mean is NaN and the gradient zero.
+        if not (logits.is_cpu or logits.is_cuda):
+            total = functional.cross_entropy(widened(logits), targets, reduction="sum")
+            return Mean(total, (targets != _IGNORED).sum())
+        # The kernel under functional.cross_entropy also gives the count, which is quicker. With
+        # no target to count, torch's own kernels are known to give a gradient of zero.
         logs = torch.log_softmax(widened(logits), 1)
         return Average(*_NLL_LOSS(logs, targets, None, _MEAN, _IGNORED))
 

@@ -58,6 +58,7 @@ class TorchBackend(xaccel.Backend):
         super().__init__(request, device, self.detect_capabilities(), self.optimizers_class(self))
         self.groups = Groups.join(request.cluster, self.collectives)
         self._window_open = False
+        self._side_stream: Any = None
 
     # What a device may override.
 
@@ -75,12 +76,15 @@ class TorchBackend(xaccel.Backend):
 
     def detect_capabilities(self) -> xaccel.Capabilities:
         """What the open device can do."""
-        bf16 = self.module.is_bf16_supported(including_emulation=False)
         return xaccel.Capabilities(
             accelerator=True,
-            precisions=("fp32", "bf16", "fp16") if bf16 else ("fp32", "fp16"),
+            precisions=("fp32", "bf16", "fp16") if self.has_native_bf16() else ("fp32", "fp16"),
             compiles=self.compiler is not None,
         )
+
+    def has_native_bf16(self) -> bool:
+        """Whether the open device computes in bfloat16 without emulating it."""
+        return bool(self.module.is_bf16_supported())  # Most torch_npu releases take no argument.
 
     def clear_overflow_flag(self) -> None:
         """On a device that saturates: clear its flag, as a window of scaled gradients starts."""
@@ -162,7 +166,9 @@ class TorchBackend(xaccel.Backend):
         return {self.device_type: DeviceRandom(self.device)}
 
     def deliver(self, batches: Iterator[Any], prefetch: int) -> Iterator[Any]:
-        return copy_ahead(self, batches, prefetch)
+        if self._side_stream is None:  # One for all passes: memory is cached for each stream.
+            self._side_stream = self.module.Stream(self.device)
+        return copy_ahead(self, self._side_stream, batches, prefetch)
 
     def is_stream(self, data: object) -> bool:
         return isinstance(data, torch.utils.data.IterableDataset)

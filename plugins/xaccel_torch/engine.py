@@ -99,6 +99,7 @@ class TorchEngine(Engine):
         return applied
 
     def discard(self) -> None:
+        self._statistics.undo()
         self._clear()
         if self._reducer is not None:
             self._reducer.forget()
@@ -152,8 +153,9 @@ class TorchEngine(Engine):
 
     def _agree_on_weights(self) -> None:
         if not self._ranks_agree:
-            values = self._weights.tensors().values()
-            self._backend.groups.broadcast([v for v in values if isinstance(v, Tensor)])
+            values, device = self._weights.tensors().values(), self._backend.device
+            on_device = [v for v in values if isinstance(v, Tensor) and v.device == device]
+            self._backend.groups.broadcast(on_device)
             self._weights.derive_constants()
             self._ranks_agree = True
 

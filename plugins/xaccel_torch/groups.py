@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import functools
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,8 @@ from torch import Tensor
 
 import xaccel
 from xaccel.plugin import Cluster
+
+_latest_work: list[Any] = []
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,10 @@ class Groups:
     def exchange(self, payload: bytes) -> list[bytes]:
         mine = torch.frombuffer(bytearray(payload), dtype=torch.uint8)
         everyone = [torch.empty_like(mine) for _ in range(self.host.size())]
-        dist.all_gather(everyone, mine, group=self.host)
+        work = dist.all_gather(everyone, mine, group=self.host, async_op=True)
+        work.wait()
+        # If gloo's thread were left to free it while Python exits, the process would abort.
+        _latest_work[:] = [work]
         return [bytes(each.numpy().data) for each in everyone]
 
     def broadcast(self, tensors: Sequence[Tensor]) -> None:
@@ -65,5 +71,6 @@ def _group(collectives: str, purpose: str) -> Any:
 
 
 def _leave() -> None:
-    if dist.is_initialized():
+    # After an error the other ranks may be inside a collective, which a shutdown would wait for.
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
         dist.destroy_process_group()

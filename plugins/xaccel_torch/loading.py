@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import multiprocessing
 import os
 import signal
 import threading
@@ -88,8 +89,10 @@ def outlast_sigterm(worker: int) -> None:
     A scheduler signals every process, and a worker's death would stop its parent from saving.
     """
 
+    parent: Any = multiprocessing.parent_process()  # Not a fork server that stands between.
+
     def wait_for_parent() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent.pid:
             pass
         os._exit(0)
 

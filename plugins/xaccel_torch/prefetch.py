@@ -15,10 +15,11 @@ if TYPE_CHECKING:
     from xaccel_torch.backend import TorchBackend
 
 
-def copy_ahead(backend: TorchBackend, batches: Iterator[Any], depth: int) -> Iterator[Any]:
+def copy_ahead(
+    backend: TorchBackend, side: Any, batches: Iterator[Any], depth: int
+) -> Iterator[Any]:
     """Each batch on the device, with up to `depth` more on their way."""
     module, device = backend.module, backend.device
-    side = module.Stream(device)
 
     def start(batch: Any) -> tuple[Any, list[torch.Tensor], Any]:
         copies: list[torch.Tensor] = []

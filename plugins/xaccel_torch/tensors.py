@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+import xaccel
 from xaccel.plugin import HostTensor
 
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -66,6 +67,8 @@ def dtype_name(tensor: torch.Tensor) -> str:
 def take(tensor: torch.Tensor, rows: Any) -> torch.Tensor:
     if tensor.is_cpu:
         return tensor.detach().index_select(0, torch.from_numpy(rows))
+    if torch.utils.data.get_worker_info() is not None:
+        raise xaccel.ConfigError("A worker cannot read a tensor on the device. Pass workers=0.")
     # A copy from pageable memory would make the host wait for the device.
     index = torch.from_numpy(rows).pin_memory().to(tensor.device, non_blocking=True)
     return tensor.detach().index_select(0, index)

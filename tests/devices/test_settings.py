@@ -97,3 +97,8 @@ def test_an_apex_without_its_kernels_says_so_at_once(cuda, monkeypatch):
     monkeypatch.setattr(apex.optimizers, "FusedSGD", without_kernels)
     with pytest.raises(xaccel.ConfigError, match="Rebuild apex"):
         cuda.optimizers.create("sgd", nn.Linear(1, 1), lr=1, implementation="apex")
+
+
+def test_bf16_is_detected_on_releases_whose_probe_takes_no_argument(npu, monkeypatch):
+    monkeypatch.setattr(npu.module, "is_bf16_supported", lambda: False)
+    assert npu.detect_capabilities().precisions == ("fp32", "fp16")

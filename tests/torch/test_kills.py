@@ -60,3 +60,13 @@ def test_sigterm_to_every_process_saves_although_the_loader_has_workers(tmp_path
         finally:
             child.kill()
     assert len(list(tmp_path.glob("checkpoint-*"))) == 1
+
+
+def test_a_process_with_fork_server_workers_exits():
+    script = """
+import torch, xaccel
+options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "forkserver"}
+loader = torch.utils.data.DataLoader(torch.ones(2), **options)
+print(xaccel.get_backend("torch-cpu").runner(torch.nn.Identity()).predict(loader))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], timeout=120) == b"[1. 1.]\n"

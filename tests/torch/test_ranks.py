@@ -45,6 +45,10 @@ def test_streams_of_unequal_length_resume_at_their_end(ranks):
     assert ranks[0]["streams"] == 8
 
 
+def test_unequal_loaders_may_serve_for_validation_mid_epoch(ranks):
+    assert ranks[0]["lent"] == 16
+
+
 def test_predict_drops_a_distributed_samplers_padding(script, ranks):
     assert ranks[1]["predicted"] == script["X"].ravel().tolist()
 

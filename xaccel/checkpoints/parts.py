@@ -193,11 +193,14 @@ class StatePart:
             ) from error
 
     def _placed(self, saved: Any, now: Any) -> Any:
-        """`saved` with each tensor where its counterpart is now, or else on the device."""
+        """`saved` with each tensor where its counterpart is now, or else on the device.
+
+        A loader's state stays on the host.
+        """
         if isinstance(saved, HostTensor):
             like = now if self._backend.is_tensor(now) else None
             tensor = self._backend.from_host(saved, like)
-            moves = like is None and self._backend.capabilities.accelerator
+            moves = like is None and self._backend.capabilities.accelerator and not self.per_rank
             return self._backend.place(tensor) if moves else tensor
         if isinstance(saved, dict):
             known = now if isinstance(now, Mapping) else {}

@@ -93,7 +93,8 @@ def adopt(backend: Backend, batches: Any) -> Loader:
             f"{type(batches).__name__}. Make one with backend.loader(data, batch_size=...)."
         )
     reader = StreamReader(backend.view_loader(batches), backend.generators(host_only=True))
-    return StreamLoader(backend, reader, split=False, workers=0, prefetch=2)
+    # No reading ahead: it would draw from the generators that a checkpoint saves, too early.
+    return StreamLoader(backend, reader, split=False, workers=0, prefetch=0)
 
 
 def _reader_for(

@@ -23,7 +23,7 @@ class LoaderView:
         self.data = data
 
     def get_ready(self) -> None:
-        """Before a training pass. Whatever this draws at random is undone."""
+        """Before each pass. Whatever this draws at random is undone."""
 
     def set_epoch(self, epoch: int) -> None:
         """Tell each part of the loader that has an epoch."""

@@ -127,8 +127,8 @@ class Loader(ABC):
         """The error for a whole pass that gave nothing."""
         return DataError("The loader gave no batches. Check that its data is not empty.")
 
-    def check_not_empty(self) -> None:  # noqa: B027
-        """Raise now if it is plain, without reading, that a pass would give nothing."""
+    def check_for_evaluation(self) -> None:  # noqa: B027
+        """Raise if it is plain, without reading, that a pass would not give each sample once."""
 
     def check_end(self, cursor: Cursor) -> None:  # noqa: B027
         """Compare the ranks once all have finished a pass, at `cursor`."""
@@ -161,7 +161,7 @@ class Loader(ABC):
         on_host = not self._backend.capabilities.accelerator  # Else `prefetch` sets the limit.
         return _in_bursts(delivered) if self._in_memory and on_host else delivered
 
-    def _fingerprint(self, value: Any) -> str:
+    def _fingerprint(self, value: Any, depth: int = 4) -> str:
         """A digest of the arrays, numbers and strings in `value`, for comparing ranks."""
         digest = hashlib.blake2b(digest_size=16)
         for leaf in tree.leaves(self._backend.to_numpy(value)):
@@ -169,6 +169,8 @@ class Loader(ABC):
                 digest.update(leaf.tobytes())
             elif isinstance(leaf, (str, bytes, int, float)) or tree.is_text_column(leaf):
                 digest.update(repr(leaf).encode())
+            elif depth and hasattr(leaf, "__dict__"):  # A graph, say.
+                digest.update(self._fingerprint(vars(leaf), depth - 1).encode())
         return digest.hexdigest()
 
     def _all_ranks_have(self, value: Any) -> bool:

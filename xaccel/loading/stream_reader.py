@@ -61,6 +61,8 @@ class StreamReader:
         """Each batch, with the stream's first item in it and the cursor after it."""
         skip = start.position if self.must_skip(start) else 0
         random = (start.stream or {}).get("random") if start.position else None
+        with self.generators.set_aside(), self._own_generators().set_aside():
+            self.view.get_ready()
         if training:
             self._wind_to(start)
         self.opened = True
@@ -77,10 +79,8 @@ class StreamReader:
             yield batch, first, Cursor(start.epoch, position, None, samples, stream)
 
     def _wind_to(self, start: Cursor) -> None:
-        saved, own = start.stream or {}, self._own_generators()
-        with self.generators.set_aside(), own.set_aside():
-            self.view.get_ready()
-        own.set_state(saved.get("generators", {}))
+        saved = start.stream or {}
+        self._own_generators().set_state(saved.get("generators", {}))
         if start.position:  # The saved state then belongs to this epoch, and otherwise to the last.
             self.view.set_epoch(start.epoch)
         if self.stateful and saved.get("state") is not None:

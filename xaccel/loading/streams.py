@@ -48,9 +48,11 @@ class StreamLoader(Loader):
             return DataError("The stream does not fill one batch, so drop_last leaves nothing.")
         return super().empty_error()
 
-    def check_not_empty(self) -> None:
+    def check_for_evaluation(self) -> None:
         if self._backend.world_size == 1 and self._length() == 0:
             raise self.empty_error()
+        if self._view.padding():
+            raise ConfigError(self._padding_message())
 
     def check_end(self, cursor: Cursor) -> None:
         lengths = self._backend.ranks.share(cursor.position) if self._split else []
@@ -117,11 +119,12 @@ class StreamLoader(Loader):
                 "The ranks may all have the same data, and then each sample counts once for every "
                 f"rank. Unless each has its own: {_USE_OURS}"
             )
-        if self._view.padding() and purpose != "predict":
-            repeats = f"The sampler repeats {self._view.padding()} samples to even out the ranks."
-            if purpose == "evaluate":
-                raise ConfigError(f"{repeats} They would count twice. {_USE_OURS}")
-            self._say_once(f"{repeats} {_USE_OURS}")
+        if self._view.padding() and purpose == "train":
+            self._say_once(self._padding_message())
+
+    def _padding_message(self) -> str:
+        repeats = f"The sampler repeats {self._view.padding()} samples to even out the ranks"
+        return f"{repeats}, and they count twice. {_USE_OURS}"
 
     def _say_once(self, message: str) -> None:
         if message not in self._said:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from xaccel.errors import CheckpointError
 from xaccel.loading import Cursor, Loader, adopt
+from xaccel.loading.loader import Purpose
 from xaccel.loading.rows import count_rows
 
 if TYPE_CHECKING:
@@ -128,7 +129,7 @@ class Feed:
     def _move_to(self, cursor: Cursor) -> None:
         self.cursor = self._read_to = cursor
         self.samples = 0
-        self._exhausted = self.finished = False
+        self._opened = self._exhausted = self.finished = False
         self._batches = None
         self._waiting: collections.deque[tuple[Any, Cursor]] = collections.deque()
         self._taken: list[tuple[Any, Cursor]] = []
@@ -137,7 +138,10 @@ class Feed:
         """Whether a batch is waiting, once one has been read if need be."""
         if not self._waiting and not self._exhausted:
             assert self._loader is not None
-            batches = self._batches or self._loader.follow(self._read_to, "train")
+            # Only a first opening may compare the ranks: one rank alone may have to open again.
+            purpose: Purpose = "own loop" if self._opened else "train"
+            batches = self._batches or self._loader.follow(self._read_to, purpose)
+            self._opened = True
             self._batches = None  # If reading fails, the pass is opened again from the same place.
             piece = next(batches, None)
             self._batches, self._exhausted = batches, piece is None

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 def evaluate(backend: Backend, engine: Engine, loader: Loader) -> Totals:
     """The totals of one pass, over all ranks."""
+    loader.check_for_evaluation()
     ledger, start = Ledger(backend), time.perf_counter()
     with engine.evaluating():
         for batch, cursor in loader.survey("evaluate"):

@@ -150,7 +150,7 @@ class EpochRunner(ABC):
             raise ConfigError(f"Pass checkpoints=xaccel.Checkpoints({checkpoints!r}).")
         self._callbacks.check_validation(valid is not None)
         if valid is not None:
-            adopt(self.backend, valid).check_not_empty()
+            adopt(self.backend, valid).check_for_evaluation()
         self._stop_asked = False
         saver = Saver(checkpoints, self._contents()) if checkpoints else None
         with self._callbacks.during_fit(self, saver), self._attached(train):

@@ -48,3 +48,6 @@ class CudaBackend(TorchBackend):
         switches = Switches(request, _SWITCHES)
         super().__init__(request)
         self.options.update(switches.set_once(set_switches))
+
+    def has_native_bf16(self) -> bool:
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))

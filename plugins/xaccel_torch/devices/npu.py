@@ -20,9 +20,8 @@ from xaccel_torch.optimizers.libraries import AscendApex, TorchNpu
 _SWITCHES = {"jit_compile": False, "allow_internal_format": False, "allow_hf32": False}
 _COMPILERS = ("npu", "inductor", "npugraph_ex", "npugraphs")
 _FLAT_MARKS = ("is_fused_optimizer", "is_npu_fused_optimizer")  # torch_npu's, and apex's.
-_FOREACH_CHIPS = re.compile(
-    r"Ascend(910B\d|910_9|9[2-9])"
-)  # A bare 910B is of the first generation.
+# A bare 910B is of the first generation.
+_FOREACH_CHIPS = re.compile(r"Ascend(910B\d|910_9|9[2-9])")
 
 
 class NpuOptimizers(TorchOptimizers):

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from xaccel.plugin import Group
 from xaccel_torch.optimizers.cohort import Cohort, settings_of, slots_of
 from xaccel_torch.optimizers.libraries import Library
+from xaccel_torch.optimizers.state import construct
 
 
 class Delegating(Optimizer):
@@ -95,9 +96,7 @@ def delegate(library: Library, name: str, groups: list[Group]) -> tuple[Optimize
     # A trial, so that a library that was built wrongly says so now rather than at the first step.
     trial = torch.zeros(1, device=library.device_type, dtype=torch.float32)
     library.build(name, [trial], settings_of(name, groups[0].settings))
-    defaults = {key: value for key, value in groups[0].settings.items() if key != "name"}
-    given = [{"params": group.parameters, **group.settings} for group in groups]
-    optimizer = _CLASSES[name](given, **defaults)
+    optimizer = construct(_CLASSES[name], groups)
     optimizer.library, optimizer._cohorts = library, {}
     return optimizer, f"{library.module}.{library.classes[name]}, as asked"
 

@@ -58,9 +58,7 @@ class TorchOptimizers(xaccel.OptimizerFactory):
             raise xaccel.ConfigError(
                 f'implementation="fused" cannot serve: {obstacle}. Use "auto" or "foreach".'
             )
-        defaults = {key: value for key, value in groups[0].settings.items() if key != "name"}
-        given = [{"params": group.parameters, **group.settings} for group in groups]
-        optimizer = state.CLASSES[name](given, **defaults, **_FLAGS[chosen])
+        optimizer = state.construct(state.CLASSES[name], groups, **_FLAGS[chosen])
         if name == "adagrad":  # torch fills every group from the constructor's value.
             for group in groups:
                 for parameter in group.parameters:

@@ -19,7 +19,7 @@ class GradientGuard:
     name: str
     fused_dtypes: frozenset[torch.dtype]
     may_unfuse: bool
-    _state: object = None
+    _state: Any = None
     _layouts: dict[int, tuple[Any, ...]] = field(default_factory=dict)
 
     def __call__(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -46,18 +46,25 @@ class GradientGuard:
         if obstacle and not self.may_unfuse:
             raise xaccel.ConfigError(f'implementation="fused" can no longer serve: {obstacle}.')
         if obstacle:
-            group["fused"] = group["foreach"] = False
+            self._unfuse(group)
         for key, slot in state.items():
             if key != "step" and isinstance(slot, Tensor):
                 alike = (slot.stride(), slot.dtype) == (parameter.stride(), parameter.dtype)
                 state[key] = slot if alike else torch.empty_like(parameter).copy_(slot)
         self._layouts[id(parameter)] = (parameter.stride(), parameter.dtype)
 
+    def _unfuse(self, group: dict[str, Any]) -> None:
+        for parameter in group["params"] if group["fused"] else ():
+            state = self._state.get(parameter, {})
+            if "step" in state:  # The plain step reads it, so it must leave the device.
+                state["step"] = state["step"].cpu()
+        group["fused"] = group["foreach"] = False
+
     def _take_sparse(self, group: dict[str, Any], parameter: Tensor, gradient: Tensor) -> Any:
         # Only where a row without a gradient stays still is the sparse update the dense one.
         still = not (group["weight_decay"] or group.get("momentum") or group["maximize"])
         if self.name in ("sgd", "adagrad") and still and (self.may_unfuse or not group["fused"]):
-            group["fused"] = group["foreach"] = False
+            self._unfuse(group)
         else:
             parameter.grad = torch.zeros_like(parameter).add_(gradient)
         return parameter.grad

@@ -1,4 +1,4 @@
-"""An optimizer's state, moved between devices, implementations and frameworks."""
+"""An optimizer's state, made, and moved between devices, implementations and frameworks."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from xaccel.plugin import OptimizerState
+from xaccel.plugin import Group, OptimizerState
 from xaccel_torch.update import parameters_of
 
 # These say how this optimizer computes, so they stay as they are when another's state is loaded.
@@ -21,6 +21,12 @@ CLASSES: dict[str, Any] = {
     "adagrad": torch.optim.Adagrad,
     "rmsprop": torch.optim.RMSprop,
 }
+
+
+def construct(cls: Any, groups: list[Group], **flags: bool) -> Any:
+    """One of torch.optim's classes, whose defaults are the first group's settings."""
+    defaults = {key: value for key, value in groups[0].settings.items() if key != "name"}
+    return cls([{"params": g.parameters, **g.settings} for g in groups], **defaults, **flags)
 
 
 def move_parameter(parameter: Tensor, device: torch.device) -> None:

@@ -18,10 +18,11 @@ _WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
 def step(optimizer: Optimizer) -> None:
     """`optimizer.step()`."""
     method = getattr(optimizer.step, "__func__", None)  # A scheduler replaces it with its own.
-    guards = getattr(optimizer, "_optimizer_step_pre_hooks", {None: None}).values()
+    guards = getattr(optimizer, "_optimizer_step_pre_hooks", None)  # A wrapper may have none.
     if (
         getattr(method, "__code__", None) is not _WRAPPER
-        or any(type(guard) is not GradientGuard for guard in guards)
+        or guards is None
+        or any(type(guard) is not GradientGuard for guard in guards.values())
         or optimizer._optimizer_step_post_hooks
         or _global_optimizer_pre_hooks
         or _global_optimizer_post_hooks
@@ -29,6 +30,6 @@ def step(optimizer: Optimizer) -> None:
     ):
         optimizer.step()
         return
-    for guard in guards:
+    for guard in guards.values():
         guard(optimizer, (), {})
     method.__wrapped__(optimizer)  # type: ignore[union-attr]

@@ -84,6 +84,12 @@ def own_streams_resume(backend, folder):
     return history[0].samples
 
 
+def validating_on_unequal_training_loaders(backend):
+    rows = X[:12] if backend.is_main else X[12:16]
+    loader = data.DataLoader(rows, 2, True, generator=torch.Generator())
+    return sum(r.samples for r in make(backend).fit(loader, loader, epochs=1, evaluate_every=3))
+
+
 def reported(action):
     handler = logging.handlers.BufferingHandler(100)
     logging.getLogger("xaccel").addHandler(handler)
@@ -108,6 +114,7 @@ def main(folder):
         "resumed": resumed(backend, folder / "from one"),
         "buffers": buffers_resume(backend, folder / "buffers"),
         "streams": own_streams_resume(backend, folder / "streams"),
+        "lent": validating_on_unequal_training_loaders(backend),
         "predicted": backend.runner(nn.Identity()).predict(padded).ravel().tolist(),
         "padded": reported(lambda: make(backend).evaluate(padded)),
         "subset": reported(lambda: make(backend).train_epoch(subset)),
