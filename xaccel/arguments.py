@@ -10,12 +10,12 @@ from collections.abc import Iterable
 from xaccel.errors import ConfigError
 
 
-def choice(what: str, value: object, choices: Iterable[str]) -> str:
+def choice(what: str, value: object, choices: Iterable[str], *, cutoff: float = 0.6) -> str:
     """Return `value` if it is among `choices`; otherwise list them and suggest the nearest."""
     valid = list(choices)
     if isinstance(value, str) and value in valid:
         return value
-    near = difflib.get_close_matches(str(value).lower(), valid, n=1)
+    near = difflib.get_close_matches(str(value).lower(), valid, 1, cutoff)
     hint = f" Did you mean {near[0]!r}?" if near else ""
     listed = f"The choices are: {', '.join(valid)}." if valid else "There are none: leave it out."
     raise ConfigError(f"Unknown {what} {value!r}.{hint} {listed}")

@@ -96,9 +96,8 @@ def candidates(name: str | None, framework: str | None = None) -> list[BackendSp
         raise BackendUnavailableError(f"No backend is registered. Reinstall xaccel. {errors}")
     if not found:
         names = [spec.name for spec in registry.specs] + [spec.device for spec in registry.specs]
-        choice(
-            "backend", name, [*dict.fromkeys(names), *(f"{n} (broken)" for n in registry.broken)]
-        )
+        names += [f"{plugin} (broken)" for plugin in registry.broken]
+        choice("backend", name, dict.fromkeys(names), cutoff=0.7)  # Or "gpu" would suggest "npu".
     if framework is not None:
         choice("framework", framework, dict.fromkeys(spec.framework for spec in registry.specs))
         found = [spec for spec in found if spec.framework == framework]

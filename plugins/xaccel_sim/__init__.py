@@ -62,7 +62,8 @@ def host_syncs() -> int:
 
 def _report_syncs(pid: int) -> None:
     if os.getpid() == pid:  # A forked child inherits the exit handlers.
-        _say(f"host syncs on simulated {_installed}: {host_syncs()}")
+        rank = f" on rank {os.environ['RANK']}" if "RANK" in os.environ else ""
+        _say(f"host syncs on simulated {_installed}: {host_syncs()}{rank}")
 
 
 def _say(notice: str) -> None:

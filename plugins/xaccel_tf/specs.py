@@ -27,7 +27,7 @@ def _installed(module: str) -> bool:
 
 def _probe_cpu() -> Probe:
     if not _installed("tensorflow"):
-        return Probe("absent", "TensorFlow is not installed. Run `pip install xaccel[tensorflow]`.")
+        return Probe("absent", "TensorFlow is not installed. Run `pip install tensorflow`.")
     try:
         version = importlib.import_module("tensorflow").__version__
     except Exception as error:

@@ -16,6 +16,7 @@ from xaccel_torch.engine import TorchRunner
 from xaccel_torch.generators import DeviceRandom, HostRandom
 from xaccel_torch.groups import Groups
 from xaccel_torch.optimizers.factory import TorchOptimizers
+from xaccel_torch.parallel import distribute
 from xaccel_torch.prefetch import copy_ahead
 from xaccel_torch.scaler import TorchScaler
 from xaccel_torch.weights import TorchWeights, weights_of
@@ -59,6 +60,7 @@ class TorchBackend(xaccel.Backend):
         self.groups = Groups.join(request.cluster, self.collectives)
         self._window_open = False
         self._side_stream: Any = None
+        self.has_prepared = False
 
     # What a device may override.
 
@@ -111,9 +113,8 @@ class TorchBackend(xaccel.Backend):
             raise wrong_framework(self.framework, model)
         weights.move()
         if self.world_size > 1 and weights.model is model:
-            model = torch.nn.parallel.DistributedDataParallel(
-                model, process_group=self.groups.device, find_unused_parameters=True
-            )
+            model = distribute(model, self.groups)
+        self.has_prepared = True
         self.part_ranks(model)
         return model
 

@@ -21,6 +21,7 @@ class DataLoaderView(LoaderView):
         super().__init__(loader)
         self.shares_iterator = loader.persistent_workers
         batches = loader.batch_sampler
+        self.batches = batches is not None
         self._sampler: Any = getattr(
             batches, "sampler", loader.sampler if batches is None else None
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, cast
 
@@ -13,6 +14,7 @@ from torch import Tensor
 import xaccel
 from xaccel.plugin import Average, Engine, Figures, Objective, Recipe
 from xaccel_torch.arithmetic import TorchArithmetic, widened
+from xaccel_torch.losses import adapted
 from xaccel_torch.optimizers.state import move_state
 from xaccel_torch.parallel import Reducer
 from xaccel_torch.tensors import autocast
@@ -44,7 +46,11 @@ class TorchEngine(Engine):
                 raise xaccel.ConfigError("LBFGS needs a closure, so it needs a loop of your own.")
             move_state(optimizer, backend.device)
         self._backend, self._recipe, self._weights = backend, recipe, weights
-        self._objective = Objective(recipe, TorchArithmetic(weights.model))
+        metrics = {name: adapted(each, backend.device) for name, each in recipe.metrics.items()}
+        measures = dataclasses.replace(
+            recipe, loss=adapted(recipe.loss, backend.device), metrics=metrics
+        )
+        self._objective = Objective(measures, TorchArithmetic(weights.model))
         self._figures = self._in_precision(self._objective)
         self._window = Window(backend, recipe.accumulate)
         self._reducer = Reducer(backend, recipe) if backend.world_size > 1 else None

@@ -7,7 +7,9 @@ step. So the step gets the user's own model, and may call any part of it, or lea
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
+import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -16,10 +18,33 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from xaccel.plugin import Recipe
+from xaccel_torch.groups import Groups
 from xaccel_torch.update import parameters_of
 
 if TYPE_CHECKING:
     from xaccel_torch.backend import TorchBackend
+
+
+def distribute(module: nn.Module, groups: Groups) -> nn.parallel.DistributedDataParallel:
+    """DDP around `module`, which may then leave any of its parameters unused."""
+    _spend_ddps_advice(groups.host)
+    return nn.parallel.DistributedDataParallel(
+        module, process_group=groups.device, find_unused_parameters=True
+    )
+
+
+@functools.cache
+def _spend_ddps_advice(group: Any) -> None:
+    """Once in a process, DDP advises against find_unused_parameters, which no user of ours set.
+
+    Provoke that here, under `apply_`, where torch turns a C++ warning into one that can be ignored.
+    """
+    decoy = nn.parallel.DistributedDataParallel(
+        _Step([], torch.device("cpu")), process_group=group, find_unused_parameters=True
+    )
+    with warnings.catch_warnings(), torch.enable_grad():
+        warnings.simplefilter("ignore")
+        torch.zeros((), device="cpu").apply_(lambda _: len(decoy(lambda: None)))
 
 
 class _Step(nn.Module):
@@ -82,11 +107,8 @@ class Reducer:
             ]
             for parameter in frozen:
                 parameter.requires_grad_(True)
-            self._ddp = nn.parallel.DistributedDataParallel(
-                _Step(list(self._known.values()), self._backend.device),
-                process_group=self._backend.groups.device,
-                find_unused_parameters=True,
-            )
+            step = _Step(list(self._known.values()), self._backend.device)
+            self._ddp = distribute(step, self._backend.groups)
             for parameter in frozen:
                 parameter.requires_grad_(False)
         # As DDP does for a model that it wraps. A checkpoint holds only rank 0's buffers.

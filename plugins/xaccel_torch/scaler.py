@@ -35,6 +35,12 @@ class TorchScaler(xaccel.LossScaler):
             raise xaccel.ConfigError(
                 "No parameter has a gradient. Call scaler.scale(loss).backward() before step."
             )
+        if backend.world_size > 1 and not backend.has_prepared:
+            backend.has_prepared = True  # Say it once: the loop may reduce gradients by itself.
+            backend.ranks.notice(
+                "backend.prepare was never called. Unless you average the gradients yourself, "
+                "each rank is training a model of its own."
+            )
         applied = update(backend, optimizers, self.value, clip_norm)
         clear(backend, parameters)
         return applied

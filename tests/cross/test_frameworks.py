@@ -19,6 +19,7 @@ RUNS = {
     "tf-cpu": (TF, "--backend=tf-cpu", ["torch-cpu", "tf-cpu-2.6"]),
     "tf-npu": (TF26, "--simulate=tf-npu", ["tf-cpu"]),
     "torch-npu": (None, "--simulate=torch-npu", ["tf-npu", "tf-cpu"]),
+    "torch-npu-saturating": (None, "--simulate=torch-npu:saturating", []),
     "torch-cuda": (None, "--simulate=torch-cuda", ["tf-cpu-2.6"]),
 }
 DECAY = {"weight_decay": 0.1}

@@ -102,3 +102,8 @@ def test_an_apex_without_its_kernels_says_so_at_once(cuda, monkeypatch):
 def test_bf16_is_detected_on_releases_whose_probe_takes_no_argument(npu, monkeypatch):
     monkeypatch.setattr(npu.module, "is_bf16_supported", lambda: False)
     assert npu.detect_capabilities().precisions == ("fp32", "fp16")
+
+
+def test_a_leftover_cuda_call_is_explained(npu):
+    with pytest.raises((AssertionError, RuntimeError), match="assumes CUDA"):
+        torch.ones(1).cuda()

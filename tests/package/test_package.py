@@ -1,5 +1,6 @@
 """Each way of installing xaccel, in an environment that has torch and nothing else of ours."""
 
+import re
 import subprocess
 import sys
 import zipfile
@@ -41,3 +42,14 @@ def test_the_demo_runs_outside_the_checkout(built, source, tmp_path):
     word, accuracy = output.splitlines()[-1].split()
     assert word == "accuracy"
     assert 0.97 <= float(accuracy) <= 1
+
+
+def test_check_runs_from_the_wheel_and_fails_on_an_unusable_backend(built, tmp_path):
+    run(*PIP, "install", "--force-reinstall", "--no-deps", built["wheel"])
+    xaccel = Path(sys.executable).with_name("xaccel")
+    output = run(xaccel, "check", "torch-cpu", cwd=tmp_path)
+    assert re.search(r"torch 2\.13.*\narea +passed +failed +skipped\nbackend +[1-9]", output)
+    assert re.search(r"\n[1-9]\d\d passed, 0 failed, 0 skipped\n$", output)
+    done = subprocess.run([xaccel, "check", "tf-npu"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "`xaccel check NAME --simulate`" in done.stderr

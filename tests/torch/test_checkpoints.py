@@ -227,6 +227,12 @@ def test_a_failed_background_save_is_raised(make, loader, tmp_path, monkeypatch)
     assert runner.epoch < 3
 
 
+def test_a_run_that_is_finished_already_says_so(make, loader, tmp_path, caplog):
+    for said in (False, True):
+        make().fit(loader, epochs=1, checkpoints=xaccel.Checkpoints(tmp_path))
+        assert ("trained nothing" in caplog.text) == said
+
+
 def test_two_runs_cannot_share_a_folder(make, loader, tmp_path):
     def second_run(runner):
         make().fit(loader, epochs=1, checkpoints=xaccel.Checkpoints(tmp_path))

@@ -192,6 +192,7 @@ def test_shuffled_batches_resume_and_refuse_another_batch_size(backend):
         (np.ones(2), {"batch_size": 1.5}, "batch_size"),
         (np.ones(2), {"workers": -1}, "workers"),
         (Shuffled(), {"drop_last": True}, "batch size"),
+        (data.DataLoader([1], 1), {"batch_size": 2}, "batches already"),
         (iter([1]), {"workers": 1}, "iterator"),
     ],
 )

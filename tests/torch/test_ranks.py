@@ -24,6 +24,7 @@ def ranks(script, tmp_path_factory):
     command = [sys.executable, "-m", "xaccel", "run", "-n", "2", SCRIPT, folder]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
+    assert "find_unused_parameters" not in done.stderr
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 
 
@@ -53,7 +54,8 @@ def test_predict_drops_a_distributed_samplers_padding(script, ranks):
     assert ranks[1]["predicted"] == script["X"].ravel().tolist()
 
 
-def test_loaders_that_would_repeat_samples_are_reported(ranks):
+def test_what_would_silently_go_wrong_on_many_ranks_is_reported(ranks):
     assert ranks[0]["padded"].startswith("error: The sampler repeats 1 samples")
     assert ranks[0]["subset"].startswith("error: This loader would give every rank the same")
+    assert ranks[0]["unprepared"].startswith("warning: backend.prepare was never called")
     assert ranks[0]["iterable"].startswith("warning: The ranks may all have the same data")

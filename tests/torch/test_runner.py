@@ -366,3 +366,15 @@ def test_dropping_a_paused_runner_closes_its_loader_at_once(backend, model, batc
     runner.train_epoch(stream(), max_updates=1)
     del runner
     assert closed
+
+
+@pytest.mark.parametrize(
+    "options", [{"weight": torch.tensor([1.0, 8, 8]), "label_smoothing": 0.1}, {"ignore_index": 0}]
+)
+def test_torchs_weighted_losses_do_not_depend_on_the_split(backend, batches, options):
+    model, loss = nn.Linear(4, 3), nn.CrossEntropyLoss(**options)
+    x, y = map(torch.cat, zip(*batches))
+    (gradient,) = torch.autograd.grad(loss(model(x), y), model.weight)
+    expected = model.weight.detach() - 0.1 * gradient
+    backend.runner(model, sgd(model), loss=loss, accumulate=4).train_epoch(batches)
+    torch.testing.assert_close(model.weight, expected, rtol=0, atol=1e-6)

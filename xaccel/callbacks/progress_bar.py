@@ -51,13 +51,10 @@ class ProgressBar(Callback):
     def on_epoch_end(self, runner: EpochRunner, result: EpochResult) -> None:
         if not runner.backend.is_main:
             return
-        if self._bar is None:
-            self._bar = _open(result.epoch)
         parts = [*_figures(result, ""), *(_figures(result.valid, "valid ") if result.valid else [])]
         parts.append(f"{result.samples / max(result.seconds, 1e-9):,.0f} samples/s")
-        self._bar.n = self._bar.total = 1
-        self._bar.set_postfix_str(", ".join(parts))
-        self._close()
+        self._close()  # A plain line takes the bar's place, since a bar is cut to the terminal.
+        print(f"epoch {result.epoch}: {', '.join(parts)}", file=sys.stderr)
 
     @contextlib.contextmanager
     def during_fit(self, runner: EpochRunner) -> Iterator[None]:
@@ -80,7 +77,8 @@ def someone_is_watching() -> bool:
 def _open(epoch: int) -> Any:
     from tqdm.auto import tqdm  # Slow to import, and `import xaccel` should be quick.
 
-    return tqdm(desc=f"epoch {epoch}", bar_format="{desc} |{bar:16}| {elapsed}{postfix}")
+    layout = "{desc} |{bar:16}| {elapsed}{postfix}"
+    return tqdm(desc=f"epoch {epoch}", bar_format=layout, leave=False)
 
 
 def _figures(result: EpochResult, prefix: str) -> list[str]:

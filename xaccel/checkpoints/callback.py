@@ -75,7 +75,11 @@ class Saver(Callback):
             stack.callback(self._abandon)
             stack.enter_context(_on_sigterm(terminate))
             self._resume(runner)
+            resumed_at = self._saved_at
             yield
+            if _place(runner) == resumed_at:
+                folder = self._series.directory
+                self._ranks.notice(f"The run in {folder} had got this far, so fit trained nothing.")
             if _place(runner) != self._saved_at:
                 self._save(runner)
             self._finish_writing()
@@ -107,6 +111,7 @@ class Saver(Callback):
             return
         self._contents.restore(snapshot)
         self._saved_at = _place(runner)
+        logging.getLogger("xaccel").info("Resumed from %s at update %d.", folder, runner.updates)
 
     def _save(self, runner: EpochRunner) -> None:
         self._finish_writing()  # First, so that the host never holds two copies.

@@ -63,7 +63,9 @@ class RunContents:
         new = [name for name in self._optional if name not in saved]
         notices = [f"{name!r} is not in the checkpoint, so it starts afresh." for name in new]
         if self._trains:
-            notices += [f"This runner has no {name!r}, so its state is dropped." for name in unused]
+            notices += [
+                f"The saved {name!r} is not needed here, and is dropped." for name in unused
+            ]
         wanted = {name: thing for name, thing in self._optional.items() if name in saved}
         self._settle()
         objects.restore(self.backend, snapshot, {**wanted, **self._required}, notices)

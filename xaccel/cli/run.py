@@ -72,7 +72,10 @@ def _run(args: argparse.Namespace) -> int:
 def _program(args: argparse.Namespace) -> list[str]:
     words: list[str] = args.program[1:] if args.program[:1] == ["--"] else args.program
     if not words:
-        raise ConfigError("Name what to run: `xaccel run train.py` or `xaccel run -m package`.")
+        raise ConfigError(
+            "Name what to run: `xaccel run train.py` or `xaccel run -m package`. Before it, "
+            "--backend and --simulate each take a name."
+        )
     if args.module:
         return ["-m", *words]
     if not os.path.exists(words[0]):

@@ -61,6 +61,9 @@ def make_loader(
         )
 
     of_samples = batch_size is not None or global_batch_size is not None
+    view = backend.view_loader(data)
+    if of_samples and view.batches:
+        raise ConfigError("This loader makes batches already. Give its dataset, or no batch size.")
     if shuffle or order:
         raise ConfigError(
             "shuffle and order need data with a length and an index. Shuffle a stream inside it."
@@ -72,7 +75,7 @@ def make_loader(
     if workers > 1:
         backend.ranks.notice(f"A stream has one order, so one worker reads it, not {workers}.")
     stream = StreamReader(
-        backend.view_loader(data),
+        view,
         backend.generators(host_only=True),
         seed,
         sharding if of_samples else None,

@@ -16,6 +16,8 @@ class LoaderView:
     A worker may get it, so it must pickle if the loader does.
     """
 
+    batches = False
+    """Whether its items are known to be batches."""
     shares_iterator = False
     """Whether opening a second pass ends the first."""
 

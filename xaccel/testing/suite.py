@@ -70,7 +70,11 @@ def _describe(launch: list[str], folder: Path) -> Any:
     result = folder / "backend.json"
     _, output = _call([*launch, "-m", "xaccel.testing.describe", str(result)])
     if not result.exists():
-        raise BackendUnavailableError(output.strip() or "The backend crashed while it opened.")
+        cause = output.strip().removeprefix("xaccel run: ")
+        cause = cause.replace(
+            "`xaccel run --simulate NAME SCRIPT`", "`xaccel check NAME --simulate`"
+        )
+        raise BackendUnavailableError(cause or "The backend crashed while it opened.")
     return json.loads(result.read_text())
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import types
+from collections.abc import Callable
 
 import torch
 from torch.utils import backend_registration
@@ -39,6 +40,7 @@ def assemble(device: str, saturating: bool) -> None:
         autocast.register()
         module = ascend.install(chip) if chip.is_ascend else new_device_module(device)
         torch._register_device_module(device, module)
+        explain_missing_cuda(device)
     collectives.register(chip)
     offer_apex(device)
     compiler.replace_inductor()
@@ -46,6 +48,22 @@ def assemble(device: str, saturating: bool) -> None:
     torch.backends.mha.set_fastpath_enabled(False)
     # Autograd makes its device threads once, perhaps before this device existed.
     torch.autograd.set_multithreading_enabled(False)
+
+
+def explain_missing_cuda(device: str) -> None:
+    """torch's own message invites installing CUDA, when the script should stop asking for it."""
+    start_cuda: Callable[[], None] = torch.cuda._lazy_init
+
+    def start() -> None:
+        try:
+            start_cuda()
+        except (AssertionError, RuntimeError) as error:
+            raise type(error)(
+                f"{error}. This line assumes CUDA, and the device is {device}: use x.device or "
+                "backend.device."
+            ) from None
+
+    torch.cuda._lazy_init = start
 
 
 def new_device_module(device: str) -> types.ModuleType:
