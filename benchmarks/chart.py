@@ -18,7 +18,8 @@ def draw(rows: Sequence[Row], path: str) -> None:
         axes.plot([1, speed], [place] * 2, color="#9ecae1", linewidth=9, solid_capstyle="butt")
         spread = [quartile**power for quartile in row.quartiles]
         axes.plot(spread, [place] * 2, color="#08519c", label=None if place else "quartiles")
-        axes.plot(target, place, "k|", markersize=12, label=None if place else "target")
+        if row.at_least or row.at_most:
+            axes.plot(target, place, "k|", markersize=12, label=None if place else "target")
         axes.text(max(*spread, target, 1) * 1.12, place, f"{speed:.3g}x", va="center")
     labels = [f"{row.work}, against {row.against}".replace("`", "") for row in rows]
     axes.set_yticks(range(len(rows)), labels)

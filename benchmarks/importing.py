@@ -10,15 +10,18 @@ from typing import Any
 
 from timing import Row, race, ratios
 
-SCRIPT = "import time; t = time.perf_counter(); import {}; print(time.perf_counter() - t)"
+SCRIPT = "import time; t = time.perf_counter(); {}; print(time.perf_counter() - t)"
 
 
-def seconds(package: str) -> float:
-    return float(subprocess.check_output([sys.executable, "-I", "-c", SCRIPT.format(package)]))
+def seconds(statement: str) -> float:
+    return float(subprocess.check_output([sys.executable, "-I", "-c", SCRIPT.format(statement)]))
 
 
 def rows(backend: Any, rounds: int) -> Iterator[Row]:
-    rivals = {name: functools.partial(seconds, name) for name in ("xaccel", "accelerate")}
-    times = race(rivals, max(3, rounds // 4))
-    found = ratios(times["xaccel"], times["accelerate"])
-    yield Row("`import xaccel`", "`import accelerate`", found, at_most=0.1)
+    statements = ("import xaccel", "from xaccel import *", "import accelerate")
+    times = race(
+        {each: functools.partial(seconds, each) for each in statements}, max(3, rounds // 4)
+    )
+    bare, whole, rival = (times[each] for each in statements)
+    yield Row("`import xaccel`", "`import accelerate`", ratios(bare, rival), at_most=0.1)
+    yield Row("`from xaccel import *`", "`import accelerate`", ratios(whole, rival))

@@ -74,10 +74,13 @@ def table(rows: list[Row]) -> str:
             "x as fast" if row.at_least else "x its size" if "memory" in row.work else "x its time"
         )
         target = f"at least {row.at_least}" if row.at_least else f"at most {row.at_most}"
+        verdict = (
+            f"{target}: {'met' if row.met else 'MISSED'}" if row.at_least or row.at_most else ""
+        )
         low, high = row.quartiles
         lines.append(
             f"| {row.work} | {row.against} | {row.median:.3g}{unit} | {low:.3g} to {high:.3g} "
-            f"| {target}: {'met' if row.met else 'MISSED'} |"
+            f"| {verdict} |"
         )
     return "\n".join(lines)
 

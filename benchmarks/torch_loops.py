@@ -83,7 +83,7 @@ def rows(backend: Any, rounds: int) -> Iterator[Row]:
         def finished(epoch: Epoch) -> Callable[[], float]:
             return stopwatch(lambda: (epoch(), backend.module.synchronize()))
 
-        return race({name: finished(epoch) for name, epoch in rivals.items()}, rounds)
+        return race({name: finished(epoch) for name, epoch in rivals.items()}, 2 * rounds)
 
     def ours(model: nn.Module, optimizer: Any, batches: Any) -> Epoch:
         runner = backend.runner(model, optimizer, loss="cross_entropy", progress=False)
@@ -118,7 +118,7 @@ def rows(backend: Any, rounds: int) -> Iterator[Row]:
     for name in others:
         yield Row(work, name, ratios(times["xaccel"], times[name]), at_most=1.0)
 
-    text = [tuple(torch.randint(1000, (2, 16, 64)).to(backend.device)) for _ in range(8)]
+    text = [tuple(torch.randint(1000, (2, 16, 64)).to(backend.device)) for _ in range(4)]
     xaccel = ours(m := transformer(), tuned(m), text)
     times = timed({"xaccel": xaccel, "bare": by_hand(m := transformer(), tuned(m), lambda: text)})
     work = "Small Transformer, ready batches"

@@ -4,11 +4,9 @@ These names, and those of `xaccel.callbacks`, `schedules`, `data`, `plugin` and 
 public API. Every other module is internal.
 """
 
-from xaccel import callbacks, data, schedules
-from xaccel.backend import Backend
-from xaccel.callbacks.callback import Callback
-from xaccel.capabilities import Capabilities
-from xaccel.checkpoints.callback import Checkpoints
+import importlib
+from typing import TYPE_CHECKING
+
 from xaccel.errors import (
     BackendUnavailableError,
     CheckpointError,
@@ -17,14 +15,21 @@ from xaccel.errors import (
     DivergedError,
     XaccelError,
 )
-from xaccel.optimizers import OptimizerFactory
-from xaccel.runner.figures import Mean, Sum
-from xaccel.runner.runner import EpochRunner
-from xaccel.runner.totals import EpochResult
-from xaccel.sampler import ShardedSampler
-from xaccel.scaler import LossScaler
-from xaccel.selection import get_backend, list_backends
-from xaccel.specs import BackendSpec, hookimpl
+
+if TYPE_CHECKING:
+    from xaccel import callbacks, data, schedules
+    from xaccel.backend import Backend
+    from xaccel.callbacks.callback import Callback
+    from xaccel.capabilities import Capabilities
+    from xaccel.checkpoints.callback import Checkpoints
+    from xaccel.optimizers import OptimizerFactory
+    from xaccel.runner.figures import Mean, Sum
+    from xaccel.runner.runner import EpochRunner
+    from xaccel.runner.totals import EpochResult
+    from xaccel.sampler import ShardedSampler
+    from xaccel.scaler import LossScaler
+    from xaccel.selection import get_backend, list_backends
+    from xaccel.specs import BackendSpec, hookimpl
 
 __all__ = [
     "Backend",
@@ -52,3 +57,33 @@ __all__ = [
     "list_backends",
     "schedules",
 ]
+
+# Names load at their first use, so that importing one part does not import them all.
+_HOMES = {
+    "backend": "Backend",
+    "callbacks.callback": "Callback",
+    "capabilities": "Capabilities",
+    "checkpoints.callback": "Checkpoints",
+    "optimizers": "OptimizerFactory",
+    "runner.figures": "Mean Sum",
+    "runner.runner": "EpochRunner",
+    "runner.totals": "EpochResult",
+    "sampler": "ShardedSampler",
+    "scaler": "LossScaler",
+    "selection": "get_backend list_backends",
+    "specs": "BackendSpec hookimpl",
+}
+
+if not TYPE_CHECKING:  # A type checker would take any misspelt name for an attribute.
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'xaccel' has no attribute {name!r}")
+        for home, names in _HOMES.items():
+            if name in names.split():
+                globals()[name] = getattr(importlib.import_module(f"xaccel.{home}"), name)
+                return globals()[name]
+        return importlib.import_module(f"xaccel.{name}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

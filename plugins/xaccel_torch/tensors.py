@@ -82,7 +82,10 @@ def stack(tensors: list[torch.Tensor]) -> torch.Tensor:
 
 def _host_copy(tensor: torch.Tensor) -> torch.Tensor:
     dense = tensor.detach().to_dense() if tensor.is_sparse else tensor.detach()
-    return dense.to("cpu", copy=True).resolve_conj()
+    # NumPy asks for huge pages, which makes a large copy much quicker than into torch's own memory.
+    memory = np.empty(max(dense.numel(), 1) * dense.element_size(), np.uint8)
+    copy = torch.from_numpy(memory).view(dense.dtype)[: dense.numel()].view(dense.shape)
+    return copy.copy_(dense)
 
 
 def _numpy_lacks(dtype: torch.dtype) -> bool:

@@ -15,6 +15,7 @@ NAMES = """
 
 def test_the_top_level_names_are_exactly_the_promised_ones():
     assert xaccel.__all__ == NAMES.split()
+    assert all(getattr(xaccel, name) is not None for name in xaccel.__all__)
 
 
 @pytest.mark.parametrize(

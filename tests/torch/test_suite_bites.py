@@ -7,7 +7,7 @@ import torch
 
 import xaccel
 from xaccel.cluster import Cluster
-from xaccel.plugin import Average, Request
+from xaccel.plugin import Average, Request, tree
 from xaccel.testing.registry import all_checks
 from xaccel.testing.worker import attempt
 from xaccel_torch.devices.cpu import CpuBackend
@@ -85,7 +85,7 @@ class MeanOfMeans(TorchEngine):
 @fault("processes", "engine")
 class PaddedEvaluation(TorchEngine):
     def evaluate(self, batch, rows):
-        padded = xaccel.plugin.tree.map_leaves(lambda x: torch.cat([x, x[:1]]), batch)
+        padded = tree.map_leaves(lambda x: torch.cat([x, x[:1]]), batch)
         return super().evaluate(padded, rows)
 
 
