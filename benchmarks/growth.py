@@ -25,7 +25,7 @@ from xaccel.distributed.collectives import reduce
 from xaccel.distributed.connections import connect
 from xaccel.launch.layout import free_port
 from xaccel.plugin import Cluster, Ranks, host_ranks
-from xaccel.runner.totals import Totals
+from xaccel.training.totals import Totals
 
 
 def peak(work: Callable[[], Any]) -> str:

@@ -21,17 +21,17 @@ if TYPE_CHECKING:
     from xaccel.backend import Backend
     from xaccel.callbacks.callback import Callback
     from xaccel.callbacks.checkpointing import Checkpoints
+    from xaccel.contract.capabilities import Capabilities
     from xaccel.launch.spawning import spawn
+    from xaccel.loading.sampler import ShardedSampler
     from xaccel.optim.factory import OptimizerFactory
     from xaccel.optim.scaler import LossScaler
     from xaccel.registry.selection import get_backend, list_backends
     from xaccel.registry.specs import BackendSpec, hookimpl
-    from xaccel.runner.figures import Mean, Sum
-    from xaccel.runner.phases import Phase
-    from xaccel.runner.runner import EpochRunner
-    from xaccel.runner.totals import EpochResult
-    from xaccel.sampling.sampler import ShardedSampler
-    from xaccel.tensors.capabilities import Capabilities
+    from xaccel.training.figures import Mean, Sum
+    from xaccel.training.phases import Phase
+    from xaccel.training.runner import EpochRunner
+    from xaccel.training.totals import EpochResult
 
 __all__ = [
     "Backend",
@@ -66,15 +66,15 @@ __all__ = [
 _HOMES = {
     "backend": "Backend",
     "callbacks.callback": "Callback",
-    "tensors.capabilities": "Capabilities",
+    "contract.capabilities": "Capabilities",
     "callbacks.checkpointing": "Checkpoints",
     "launch.spawning": "spawn",
     "optim.factory": "OptimizerFactory",
-    "runner.figures": "Mean Sum",
-    "runner.phases": "Phase",
-    "runner.runner": "EpochRunner",
-    "runner.totals": "EpochResult",
-    "sampling.sampler": "ShardedSampler",
+    "training.figures": "Mean Sum",
+    "training.phases": "Phase",
+    "training.runner": "EpochRunner",
+    "training.totals": "EpochResult",
+    "loading.sampler": "ShardedSampler",
     "optim.scaler": "LossScaler",
     "registry.selection": "get_backend list_backends",
     "registry.specs": "BackendSpec hookimpl",

@@ -10,24 +10,14 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from xaccel import heartbeat
 from xaccel.arguments import flag, path, whole
 from xaccel.checkpoints import objects as checkpoint
 from xaccel.checkpoints import transfer
-from xaccel.distributed.collectives import concatenate, reduce
-from xaccel.errors import ConfigError
-from xaccel.hangs import heartbeat
-from xaccel.hooks import BackendHooks, Request
-from xaccel.loading import Loader, make_loader
-from xaccel.optim.factory import OptimizerFactory
-from xaccel.runner.phases import Phase
-from xaccel.runner.recipe import make_recipe
-from xaccel.runner.schedulers import SchedulerEntry
-from xaccel.sampling.rank_split import RankSplit
-from xaccel.storage import HostTensor, stored
-from xaccel.tensors import tree as trees
-from xaccel.tensors.capabilities import Capabilities
-from xaccel.tensors.randomness import Generators, NumpyRandom, PythonRandom
-from xaccel.tensors.types import (
+from xaccel.contract import tree as trees
+from xaccel.contract.capabilities import Capabilities
+from xaccel.contract.randomness import Generators, NumpyRandom, PythonRandom
+from xaccel.contract.types import (
     Array,
     Batch,
     Dataset,
@@ -40,11 +30,21 @@ from xaccel.tensors.types import (
     Tensor,
     Tree,
 )
+from xaccel.distributed.collectives import concatenate, reduce
+from xaccel.errors import ConfigError
+from xaccel.hooks import BackendHooks, Request
+from xaccel.loading import Loader, make_loader
+from xaccel.loading.rank_split import RankSplit
+from xaccel.optim.factory import OptimizerFactory
+from xaccel.storage import HostTensor, stored
+from xaccel.training.phases import Phase
+from xaccel.training.recipe import make_recipe
+from xaccel.training.schedulers import SchedulerEntry
 
 if TYPE_CHECKING:
+    from xaccel.loading.sampler import ShardedSampler
     from xaccel.optim.scaler import LossScaler
-    from xaccel.runner.runner import EpochRunner
-    from xaccel.sampling.sampler import ShardedSampler
+    from xaccel.training.runner import EpochRunner
 
 
 class Backend(BackendHooks):

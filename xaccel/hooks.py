@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from xaccel.arguments import choice
+from xaccel.contract.averaging import Averaging
+from xaccel.contract.loader_view import LoaderView
+from xaccel.contract.profiling import DeviceProfiler
+from xaccel.contract.randomness import RandomSource
+from xaccel.contract.types import Array, Batch, Dataset, Indices, Model, Tensor, Tree, Variable
+from xaccel.contract.weights import Weights
 from xaccel.distributed.cluster import Cluster
 from xaccel.distributed.ranks import Ranks
 from xaccel.errors import ConfigError
-from xaccel.loading.foreign import LoaderView
 from xaccel.storage import HostTensor
-from xaccel.tensors.averaging import Averaging
-from xaccel.tensors.profiling import DeviceProfiler
-from xaccel.tensors.randomness import RandomSource
-from xaccel.tensors.types import Array, Batch, Dataset, Indices, Model, Tensor, Tree, Variable
-from xaccel.tensors.weights import Weights
 
 
 @dataclass(frozen=True)

@@ -2,41 +2,12 @@
 
 from xaccel.arguments import choice, flag, path, positive, whole
 from xaccel.checkpoints.transfer import open_weights
-from xaccel.distributed.cluster import Cluster
-from xaccel.distributed.connections import free_endpoint, host_ranks
-from xaccel.distributed.ranks import Ranks
-from xaccel.hangs.heartbeat import beat as note_progress
-from xaccel.hangs.watch import collective_timeout, watch_worker
-from xaccel.hooks import Request
-from xaccel.loading.foreign import LoaderView
-from xaccel.optim.clipping import clip_factor
-from xaccel.optim.factory import Group, OptimizerState
-from xaccel.optim.hyperparameters import initial_slots
-from xaccel.porting import Finding, Findings, report_at_exit
-from xaccel.registry.specs import API_VERSION, Probe
-from xaccel.runner.arithmetic import Arithmetic, Probabilities
-from xaccel.runner.engine import Engine, WindowItem
-from xaccel.runner.figures import Average, Figure, Figures, Observation
-from xaccel.runner.objective import Objective
-from xaccel.runner.recipe import Recipe, wrong_framework
-from xaccel.storage import HostSlice, HostTensor
-from xaccel.storage.slices import LazyTensor
-from xaccel.tensors import tree
-from xaccel.tensors.averaging import Averaging
-from xaccel.tensors.keras_layout import (
-    is_keras,
-    keras_batch_norms,
-    keras_constants,
-    keras_derive_constants,
-    keras_flags,
-    keras_generators,
-    keras_layers,
-    keras_set_flags,
-    keras_weights,
-)
-from xaccel.tensors.profiling import DeviceProfiler, mark
-from xaccel.tensors.randomness import RandomSource
-from xaccel.tensors.types import (
+from xaccel.contract import tree
+from xaccel.contract.averaging import Averaging
+from xaccel.contract.loader_view import LoaderView
+from xaccel.contract.profiling import DeviceProfiler, mark
+from xaccel.contract.randomness import RandomSource
+from xaccel.contract.types import (
     Array,
     Batch,
     Model,
@@ -47,14 +18,43 @@ from xaccel.tensors.types import (
     Tensor,
     Variable,
 )
-from xaccel.tensors.watching import (
+from xaccel.contract.watching import (
     Culprit,
     GradientWatcher,
     ModuleOutput,
     OutputWatcher,
     zeroed_dropout_rates,
 )
-from xaccel.tensors.weights import Weights
+from xaccel.contract.weights import Weights
+from xaccel.diagnostics.porting import Finding, Findings, report_at_exit
+from xaccel.distributed.cluster import Cluster
+from xaccel.distributed.connections import free_endpoint, host_ranks
+from xaccel.distributed.hangs.watch import collective_timeout, watch_worker
+from xaccel.distributed.ranks import Ranks
+from xaccel.heartbeat import beat as note_progress
+from xaccel.hooks import Request
+from xaccel.keras.layout import (
+    is_keras,
+    keras_batch_norms,
+    keras_constants,
+    keras_derive_constants,
+    keras_flags,
+    keras_generators,
+    keras_layers,
+    keras_set_flags,
+    keras_weights,
+)
+from xaccel.optim.clipping import clip_factor
+from xaccel.optim.factory import Group, OptimizerState
+from xaccel.optim.hyperparameters import initial_slots
+from xaccel.registry.specs import API_VERSION, Probe
+from xaccel.storage import HostSlice, HostTensor
+from xaccel.storage.slices import LazyTensor
+from xaccel.training.arithmetic import Arithmetic, Probabilities
+from xaccel.training.engine import Engine, WindowItem
+from xaccel.training.figures import Average, Figure, Figures, Observation
+from xaccel.training.objective import Objective
+from xaccel.training.recipe import Recipe, wrong_framework
 
 __all__ = [
     "API_VERSION",

@@ -11,7 +11,7 @@ from torch import nn
 
 import xaccel
 from xaccel.cli import main
-from xaccel.records import record
+from xaccel.diagnostics import record
 from xaccel.storage import pack
 
 RUNS = Path(__file__).with_name("runs.py")

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import xaccel
-from xaccel.records import record
+from xaccel.diagnostics import record
 
 SCRIPT = """
 import sys, torch, xaccel

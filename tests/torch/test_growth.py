@@ -12,8 +12,8 @@ import pytest
 
 import xaccel
 from xaccel.plugin import Ranks
-from xaccel.runner.training_data import TrainingData
 from xaccel.storage import pack, rank_file, unpack
+from xaccel.training.training_data import TrainingData
 
 HERE = Path(__file__).parent
 

@@ -12,7 +12,7 @@ from xaccel.distributed.ranks import Ranks
 from xaccel.errors import CheckpointError
 
 if TYPE_CHECKING:
-    from xaccel.runner.totals import EpochResult
+    from xaccel.training.totals import EpochResult
 
 
 class Best:

@@ -6,11 +6,11 @@ import contextlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from xaccel.tensors.types import Batch
+from xaccel.contract.types import Batch
 
 if TYPE_CHECKING:
-    from xaccel.runner.runner import EpochRunner
-    from xaccel.runner.totals import EpochResult
+    from xaccel.training.runner import EpochRunner
+    from xaccel.training.totals import EpochResult
 
 
 class Callback:

@@ -12,19 +12,19 @@ from xaccel.arguments import choice, flag
 from xaccel.callbacks import ema
 from xaccel.callbacks.callback import Callback, LoopCallback
 from xaccel.callbacks.checkpointing import Saver
-from xaccel.callbacks.logs import Log
-from xaccel.callbacks.progress_bar import ProgressBar, is_interactive
-from xaccel.callbacks.stored_log import StoredLog
+from xaccel.contract.types import Batch
 from xaccel.distributed.ranks import Ranks
 from xaccel.errors import ConfigError
+from xaccel.keras.layout import extends_keras
+from xaccel.logs.log import Log
+from xaccel.logs.progress_bar import ProgressBar, is_interactive
+from xaccel.logs.stored_log import StoredLog
 from xaccel.storage import stored
-from xaccel.tensors.keras_layout import extends_keras
-from xaccel.tensors.types import Batch
 
 if TYPE_CHECKING:
-    from xaccel.runner.loop import UpdateLoop
-    from xaccel.runner.runner import EpochRunner
-    from xaccel.runner.totals import EpochResult
+    from xaccel.training.loop import UpdateLoop
+    from xaccel.training.runner import EpochRunner
+    from xaccel.training.totals import EpochResult
 
 _EVENTS = ("on_epoch_start", "on_update", "on_evaluate", "on_epoch_end")
 

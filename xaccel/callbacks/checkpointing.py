@@ -20,13 +20,13 @@ from xaccel.callbacks.monitor import Monitor, scalars
 from xaccel.callbacks.signals import on_sigterm
 from xaccel.checkpoints import objects, transfer
 from xaccel.checkpoints.contents import RunCheckpoint
+from xaccel.contract.types import Batch
 from xaccel.errors import CheckpointError, ConfigError
 from xaccel.storage import CheckpointFolder, is_checkpoint
-from xaccel.tensors.types import Batch
 
 if TYPE_CHECKING:
-    from xaccel.runner.runner import EpochRunner
-    from xaccel.runner.totals import EpochResult
+    from xaccel.training.runner import EpochRunner
+    from xaccel.training.totals import EpochResult
 
 
 class Checkpoints:

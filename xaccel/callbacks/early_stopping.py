@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 from xaccel.arguments import positive, whole
 from xaccel.callbacks.callback import Callback
 from xaccel.callbacks.monitor import Monitor
+from xaccel.contract.types import Batch, State
 from xaccel.errors import ConfigError
 from xaccel.storage.stored import SavedEarlyStopping
 from xaccel.storage.validation import validate
-from xaccel.tensors.types import Batch, State
 
 if TYPE_CHECKING:
-    from xaccel.runner.runner import EpochRunner
-    from xaccel.runner.totals import EpochResult
+    from xaccel.training.runner import EpochRunner
+    from xaccel.training.totals import EpochResult
 
 
 class EarlyStopping(Callback):

@@ -14,7 +14,7 @@ from xaccel.errors import ConfigError
 from xaccel.storage import stored
 
 if TYPE_CHECKING:
-    from xaccel.runner.runner import EpochRunner
+    from xaccel.training.runner import EpochRunner
 
 
 class EMA(LoopCallback):

@@ -10,7 +10,7 @@ from xaccel.arguments import choice
 from xaccel.errors import ConfigError
 
 if TYPE_CHECKING:
-    from xaccel.runner.totals import EpochResult
+    from xaccel.training.totals import EpochResult
 
 _MODES = {"loss": "min", "mae": "min", "accuracy": "max"}
 

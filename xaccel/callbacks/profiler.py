@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 from xaccel.arguments import path, whole
 from xaccel.callbacks.callback import LoopCallback
+from xaccel.contract import profiling
 from xaccel.errors import ConfigError
-from xaccel.tensors import profiling
 
 if TYPE_CHECKING:
-    from xaccel.runner.runner import EpochRunner
+    from xaccel.training.runner import EpochRunner
 
 
 class Profiler(LoopCallback):

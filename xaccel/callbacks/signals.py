@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from xaccel.hangs import watch
+from xaccel.distributed.hangs import watch
 
 # One SIGTERM often arrives twice: `timeout` sends it to the process and to its group, and a
 # launcher passes on the one that a scheduler has sent to every process.

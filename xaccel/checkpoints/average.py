@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from xaccel.checkpoints.host import StateHost
 from xaccel.checkpoints.start import start_of
+from xaccel.contract.averaging import Averaging
+from xaccel.contract.types import Model, Optimizer, Tensor, Variable
 from xaccel.errors import CheckpointError, ConfigError
 from xaccel.storage import HostTensor
-from xaccel.tensors.averaging import Averaging
-from xaccel.tensors.types import Model, Optimizer, Tensor, Variable
 
 _live: weakref.WeakValueDictionary[int, WeightAverage] = weakref.WeakValueDictionary()
 

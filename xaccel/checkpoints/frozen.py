@@ -6,11 +6,11 @@ import hashlib
 from collections.abc import Mapping
 
 from xaccel.checkpoints.start import Start
+from xaccel.contract.ops import TensorOps
+from xaccel.contract.types import Tensor
+from xaccel.contract.weights import Weights
 from xaccel.storage.stored import SavedChecksum
 from xaccel.storage.tensors import chunks
-from xaccel.tensors.ops import TensorOps
-from xaccel.tensors.types import Tensor
-from xaccel.tensors.weights import Weights
 
 
 def left_out(ops: TensorOps, weights: Weights, start: Start) -> dict[str, SavedChecksum]:

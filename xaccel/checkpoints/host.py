@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Protocol
 
+from xaccel.contract.ops import TensorOps
+from xaccel.contract.randomness import Generators
+from xaccel.contract.types import Model, Tensor, Variable
+from xaccel.contract.weights import Weights
 from xaccel.distributed.ranks import Ranks
 from xaccel.optim.factory import OptimizerFactory
-from xaccel.tensors.ops import TensorOps
-from xaccel.tensors.randomness import Generators
-from xaccel.tensors.types import Model, Tensor, Variable
-from xaccel.tensors.weights import Weights
 
 
 class StateHost(TensorOps, Protocol):

@@ -6,17 +6,17 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import cast
 
+from xaccel.checkpoints import optimizer_modes as modes
 from xaccel.checkpoints.host import StateHost
 from xaccel.checkpoints.parts import as_tensors, copy_to_host
+from xaccel.contract.types import Optimizer, State, Variable
 from xaccel.errors import CheckpointError
-from xaccel.optim import modes
 from xaccel.optim.factory import OptimizerState
 from xaccel.optim.hyperparameters import DEFAULTS, initial_slots
 from xaccel.optim.schedule_state import schedule_state
 from xaccel.storage import HostTensor, map_tensors
 from xaccel.storage.stored import SavedOptimizer, SavedParameter
 from xaccel.storage.validation import malformed, validate, validate_like, wrong_type
-from xaccel.tensors.types import Optimizer, State, Variable
 
 
 class OptimizerPart:

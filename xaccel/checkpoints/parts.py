@@ -12,12 +12,12 @@ from typing import Any
 from xaccel.checkpoints import frozen
 from xaccel.checkpoints.host import StateHost
 from xaccel.checkpoints.start import start_of
+from xaccel.contract.types import Model, State, Variable
+from xaccel.contract.weights import Weights
 from xaccel.errors import CheckpointError, ConfigError
 from xaccel.storage import HostTensor, copy_for_saving, map_tensors, stored
 from xaccel.storage.stored import SavedChecksum, SavedFlags
 from xaccel.storage.validation import validate_like
-from xaccel.tensors.types import Model, State, Variable
-from xaccel.tensors.weights import Weights
 
 
 def copy_to_host(host: StateHost, name: str, state: State) -> State:

@@ -10,10 +10,10 @@ import logging
 from collections.abc import Callable, Mapping
 
 from xaccel.checkpoints.parts import ModelPart, StatePart
+from xaccel.contract.types import State
 from xaccel.distributed.ranks import Ranks
 from xaccel.storage import pack, rank_states
 from xaccel.storage.stored import SavedRank, SavedState
-from xaccel.tensors.types import State
 
 
 def add_what_differs(

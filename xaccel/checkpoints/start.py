@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from xaccel.contract.ops import TensorOps
+from xaccel.contract.types import Model, Tensor
+from xaccel.contract.weights import Weights
 from xaccel.storage.stored import SavedChecksum, SavedFlags
-from xaccel.tensors.ops import TensorOps
-from xaccel.tensors.types import Model, Tensor
-from xaccel.tensors.weights import Weights
 
 
 @dataclass

@@ -12,15 +12,15 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from xaccel import storage
+from xaccel.contract.types import State
+from xaccel.diagnostics import request as recording
 from xaccel.distributed.ranks import Ranks
 from xaccel.errors import CheckpointError, ConfigError
-from xaccel.records import request as recording
 from xaccel.storage import CheckpointFolder, HostTensor, NewerFormatError, Snapshot, plain_weights
 from xaccel.storage.overlays import with_whole_models
 from xaccel.storage.staging import Staging
 from xaccel.storage.stored import MODEL
 from xaccel.storage.validation import validated
-from xaccel.tensors.types import State
 
 _SECONDS_FOR_OTHER_SHARDS = 10.0
 

@@ -9,8 +9,8 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from xaccel import porting
 from xaccel.cli import bench, check, compare, demo, doctor, export, inspect, run
+from xaccel.diagnostics import porting
 from xaccel.errors import XaccelError
 
 _COMMANDS = (demo, run, compare, doctor, check, bench, export, inspect)

@@ -13,7 +13,7 @@ from xaccel.arguments import path
 from xaccel.errors import ConfigError, XaccelError
 
 if TYPE_CHECKING:
-    from xaccel.records.comparison import Comparison
+    from xaccel.diagnostics.comparison import Comparison
 
 _RANKED = 10
 
@@ -34,7 +34,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 
 
 def _run(args: argparse.Namespace) -> int:
-    from xaccel.records import comparison, record
+    from xaccel.diagnostics import comparison, record
 
     try:
         records = [record.read(path("DIR", each)) for each in args.records]
@@ -51,7 +51,7 @@ def _run(args: argparse.Namespace) -> int:
 
 def _plot(found: Comparison, title: str, file: str) -> None:
     try:
-        from xaccel.records import plot
+        from xaccel.diagnostics import plot
 
         plot.draw(found, title, path("--plot", file))
     except ImportError as error:
@@ -61,7 +61,7 @@ def _plot(found: Comparison, title: str, file: str) -> None:
 
 
 def _facts(found: Comparison, runs: list[str]) -> dict[str, Any]:
-    from xaccel.records.comparison import shown_name
+    from xaccel.diagnostics.comparison import shown_name
 
     first = found.first
     return {

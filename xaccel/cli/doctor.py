@@ -13,7 +13,7 @@ import sys
 import textwrap
 
 from xaccel.arguments import positive
-from xaccel.hangs.watch import JOB_KEY
+from xaccel.distributed.hangs.watch import JOB_KEY
 from xaccel.launch.probing import Finding, probe_all
 
 

@@ -7,13 +7,13 @@ import os
 import re
 from collections.abc import Mapping
 
-from xaccel import porting
 from xaccel.arguments import path, positive, whole
+from xaccel.diagnostics import porting
+from xaccel.diagnostics import request as recording
 from xaccel.distributed.cluster import DEFAULT_PORT, outer_job
+from xaccel.distributed.hangs import watch
 from xaccel.errors import ConfigError
-from xaccel.hangs import watch
 from xaccel.launch import bootstrap, job, layout, torchrun
-from xaccel.records import request as recording
 from xaccel.registry.selection import candidates
 
 _RESTARTS_FOR_A_RANGE = 3  # To torchrun, losing a machine is a failure like any other.

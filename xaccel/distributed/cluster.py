@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from xaccel.distributed import pods, rank_table, slurm
+from xaccel.distributed.hangs.watch import Place
 from xaccel.distributed.variables import Variables
 from xaccel.errors import ConfigError
-from xaccel.hangs.watch import Place
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 29500

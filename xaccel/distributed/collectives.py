@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from xaccel.arguments import choice
+from xaccel.contract.types import Array
 from xaccel.distributed.ranks import Ranks
 from xaccel.errors import DataError
-from xaccel.tensors.types import Array
 
 Layout = tuple[str, tuple[int, ...]]
 """An array's dtype and shape."""

@@ -20,10 +20,10 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge, wait
 
 from xaccel.distributed.cluster import Cluster, is_loopback
+from xaccel.distributed.hangs.watch import collective_timeout, job_key
 from xaccel.distributed.ranks import Ranks
 from xaccel.distributed.routes import Answer
 from xaccel.errors import BackendUnavailableError, XaccelError
-from xaccel.hangs.watch import collective_timeout, job_key
 
 _HANDSHAKE_SECONDS = 10
 _WARN_SECONDS = 60

@@ -7,11 +7,11 @@ import itertools
 import logging
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
+from xaccel import heartbeat
+from xaccel.contract.types import State
 from xaccel.distributed.routes import Exchange, ExchangeRoute, MainRoute, ThroughMain
 from xaccel.errors import XaccelError
-from xaccel.hangs import heartbeat
 from xaccel.storage import pack, unpack
-from xaccel.tensors.types import State
 
 # Among so few, one exchange is quicker than a trip to rank 0 and back, and each update makes one.
 _FEW_RANKS = 8

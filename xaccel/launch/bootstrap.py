@@ -17,8 +17,8 @@ import types
 from collections.abc import Sequence
 
 from xaccel.distributed.cluster import Cluster, place_of
+from xaccel.distributed.hangs import watch
 from xaccel.errors import ConfigError, DivergedError, XaccelError
-from xaccel.hangs import watch
 from xaccel.launch.failure import STOPPED
 from xaccel.launch.watchdog import send
 from xaccel.registry.discovery import run_probe

@@ -16,12 +16,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from xaccel import porting
+from xaccel import heartbeat
 from xaccel.callbacks.signals import ECHO_SECONDS
+from xaccel.diagnostics import porting
 from xaccel.distributed.cluster import is_loopback
 from xaccel.distributed.restarts import RESTARTS
 from xaccel.errors import XaccelError
-from xaccel.hangs import heartbeat
 from xaccel.launch import bootstrap, torchrun, watchdog
 from xaccel.launch.attempt import EXIT_SECONDS, Attempt, Watched
 from xaccel.launch.control_socket import ControlSocket, Message

@@ -16,9 +16,9 @@ from pathlib import Path
 from xaccel.arguments import whole
 from xaccel.distributed import pods, rank_table
 from xaccel.distributed.cluster import DEFAULT_PORT, LOOPBACK, Cluster, is_loopback, outer_job
+from xaccel.distributed.hangs.watch import JOB_KEY
 from xaccel.distributed.variables import Variables
 from xaccel.errors import ConfigError
-from xaccel.hangs.watch import JOB_KEY
 from xaccel.registry.selection import candidates
 
 

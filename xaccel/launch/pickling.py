@@ -16,9 +16,9 @@ from xaccel.backend import Backend
 from xaccel.distributed.ranks import Ranks
 from xaccel.errors import ConfigError
 from xaccel.loading import Loader
+from xaccel.loading.sampler import ShardedSampler
 from xaccel.registry.selection import arguments_of, get_backend
-from xaccel.runner.runner import EpochRunner
-from xaccel.sampling.sampler import ShardedSampler
+from xaccel.training.runner import EpochRunner
 
 # Each knows itself as rank 0 of 1, so that its copies would train alone.
 _MADE_FOR_ONE = {Loader: "loader", ShardedSampler: "sampler", EpochRunner: "runner", Ranks: "ranks"}

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from xaccel.arguments import whole
 from xaccel.distributed.cluster import Cluster
+from xaccel.distributed.hangs import watch
 from xaccel.errors import ConfigError, XaccelError
-from xaccel.hangs import watch
 from xaccel.launch import pickling
 
 if TYPE_CHECKING:

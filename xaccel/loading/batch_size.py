@@ -11,9 +11,9 @@ import numbers
 from collections.abc import Iterator, Mapping, Sized
 from typing import NamedTuple, Optional
 
+from xaccel.contract import tree
+from xaccel.contract.types import Batch, Tensor, Tree
 from xaccel.errors import DataError
-from xaccel.tensors import tree
-from xaccel.tensors.types import Batch, Tensor, Tree
 
 _Sizes = Optional[set[int]]
 """The batch sizes that something allows. None allows any."""

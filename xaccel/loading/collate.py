@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from xaccel.contract import tree
+from xaccel.contract.types import Batch, Sample, Tensor, Tree
 from xaccel.errors import DataError
-from xaccel.tensors import tree
-from xaccel.tensors.types import Batch, Sample, Tensor, Tree
 
 
 @dataclass(frozen=True)

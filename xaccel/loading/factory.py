@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from xaccel.arguments import choice, flag, whole
+from xaccel.contract import tree
+from xaccel.contract.types import Batch, Dataset, Indices, Sample
 from xaccel.errors import ConfigError, DataError
 from xaccel.loading.collate import Collate
 from xaccel.loading.host import LoaderHost
 from xaccel.loading.indexed import IndexedLoader
 from xaccel.loading.keras_sequence import SequenceLoader, holds_batches, is_sequence
 from xaccel.loading.loader import Loader
+from xaccel.loading.rank_split import RankSplit
 from xaccel.loading.readers import ArrayReader, BatchReader, Reader, SampleReader
 from xaccel.loading.stream_reader import StreamReader
 from xaccel.loading.streams import Sharing, StreamLoader
-from xaccel.sampling.rank_split import RankSplit
-from xaccel.tensors import tree
-from xaccel.tensors.types import Batch, Dataset, Indices, Sample
 
 
 def make_loader(

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
+from xaccel.contract.loader_view import LoaderView
+from xaccel.contract.ops import TensorOps
+from xaccel.contract.randomness import Generators
+from xaccel.contract.types import Batch, Tree
 from xaccel.distributed.ranks import Ranks
-from xaccel.loading.foreign import LoaderView
-from xaccel.tensors.ops import TensorOps
-from xaccel.tensors.randomness import Generators
-from xaccel.tensors.types import Batch, Tree
 
 
 class LoaderHost(TensorOps, Protocol):

@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 
+from xaccel.contract.randomness import derive_seed
+from xaccel.contract.types import Batch, Indices, State
 from xaccel.errors import DataError
 from xaccel.loading.host import LoaderHost
 from xaccel.loading.loader import Cursor, Loader, Purpose, mismatch, same_data_error
+from xaccel.loading.order import Permutation
+from xaccel.loading.rank_split import RankSplit
 from xaccel.loading.readers import ArrayReader, Job, Reader
-from xaccel.sampling.order import Permutation
-from xaccel.sampling.rank_split import RankSplit
 from xaccel.storage import stored
-from xaccel.tensors.randomness import derive_seed
-from xaccel.tensors.types import Batch, Indices, State
 
 
 class IndexedLoader(Loader):

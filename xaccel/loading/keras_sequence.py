@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from xaccel.contract.randomness import derive_seed
+from xaccel.contract.types import Batch, Dataset
 from xaccel.errors import ConfigError
+from xaccel.keras.layout import extends_keras, overrides
 from xaccel.loading.host import LoaderHost
 from xaccel.loading.loader import Cursor, Purpose
 from xaccel.loading.streams import StreamLoader
-from xaccel.tensors.keras_layout import extends_keras, overrides
-from xaccel.tensors.randomness import derive_seed
-from xaccel.tensors.types import Batch, Dataset
 
 _HOOKS = ("on_epoch_begin", "on_epoch_end")
 

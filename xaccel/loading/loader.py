@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
+from xaccel import heartbeat
 from xaccel.arguments import whole
+from xaccel.contract import tree
+from xaccel.contract.types import Batch, Indices, State, Tree
 from xaccel.distributed import restarts
 from xaccel.errors import CheckpointError, ConfigError, DataError
-from xaccel.hangs import heartbeat
 from xaccel.loading.host import LoaderHost
 from xaccel.storage.stored import SavedStream
 from xaccel.storage.validation import validate_loader
-from xaccel.tensors import tree
-from xaccel.tensors.types import Batch, Indices, State, Tree
 
 # Only the runner's passes may compare the ranks: a user's own loop may run on one rank alone.
 Purpose = Literal["own loop", "train", "evaluate", "predict"]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from types import ModuleType
 
-from xaccel.tensors.keras_layout import extends_keras, overrides
-from xaccel.tensors.types import Dataset
+from xaccel.contract.types import Dataset
+from xaccel.keras.layout import extends_keras, overrides
 
 _SHUFFLE_BUFFER = ("datasets.iterable_dataset", "BufferShuffledExamplesIterable")  # Hugging Face's.
 _MOST_PARTS = 1000  # A longer list holds samples, and not streams.

@@ -8,11 +8,11 @@ from typing import Union
 
 import numpy as np
 
+from xaccel.contract import tree
+from xaccel.contract.randomness import Generators
+from xaccel.contract.types import Array, Batch, Dataset, Indices, Sample, Tensor, Tree
 from xaccel.errors import DataError
 from xaccel.loading.collate import Collate
-from xaccel.tensors import tree
-from xaccel.tensors.randomness import Generators
-from xaccel.tensors.types import Array, Batch, Dataset, Indices, Sample, Tensor, Tree
 
 Job = tuple[Union[slice, "Indices"], int]
 """The rows of one batch, and the seed of its first sample."""

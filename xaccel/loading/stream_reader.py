@@ -9,16 +9,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Optional
 
+from xaccel import heartbeat
+from xaccel.contract import tree
+from xaccel.contract.loader_view import LoaderView
+from xaccel.contract.randomness import Generators, derive_seed
+from xaccel.contract.types import Batch, Dataset, Sample, State
 from xaccel.errors import CheckpointError
-from xaccel.hangs import heartbeat
-from xaccel.loading.foreign import LoaderView
 from xaccel.loading.loader import Cursor
 from xaccel.loading.lossy_state import why_lossy
-from xaccel.sampling.rank_split import RankSplit
+from xaccel.loading.rank_split import RankSplit
 from xaccel.storage.stored import SavedStream
-from xaccel.tensors import tree
-from xaccel.tensors.randomness import Generators, derive_seed
-from xaccel.tensors.types import Batch, Dataset, Sample, State
 
 _Item = tuple[Sample, Optional[int]]
 # A batch, the stream's first item in it, how far it moves the position, and this rank's samples.

@@ -8,16 +8,16 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 
+from xaccel import heartbeat
+from xaccel.contract import tree
+from xaccel.contract.types import Batch, Indices, Sample, State, Tree
 from xaccel.errors import ConfigError, DataError
-from xaccel.hangs import heartbeat
 from xaccel.loading.batch_size import measure
 from xaccel.loading.host import LoaderHost
 from xaccel.loading.loader import Cursor, Loader, Purpose, mismatch, same_data_error
+from xaccel.loading.rank_split import RankSplit
 from xaccel.loading.stream_reader import StreamReader
-from xaccel.sampling.rank_split import RankSplit
 from xaccel.storage import stored
-from xaccel.tensors import tree
-from xaccel.tensors.types import Batch, Indices, Sample, State, Tree
 
 _USE_OURS = "Use backend.loader(dataset, ...), or sampler=backend.sampler(dataset, ...)."
 

@@ -17,8 +17,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
+from xaccel.contract.types import Tree
 from xaccel.errors import DataError
-from xaccel.tensors.types import Tree
 
 _function: Callable[[Tree], Tree]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from xaccel.tensors.types import Tensor
+from xaccel.contract.types import Tensor
 
 
 def clip_factor(norm: Tensor, limit: Tensor, maximum: Callable[[Tensor, Tensor], Tensor]) -> Tensor:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from xaccel.arguments import choice, positive, whole
+from xaccel.contract.types import Optimizer, Settings, Variable
 from xaccel.errors import CheckpointError, ConfigError
 from xaccel.optim.hyperparameters import DEFAULTS, complete
 from xaccel.optim.schedule_state import ScheduleState, schedule_state
 from xaccel.schedules import Schedule
-from xaccel.tensors.types import Optimizer, Settings, Variable
 
 IMPLEMENTATIONS = ("auto", "fused", "foreach", "plain", "vendor", "apex")
 

@@ -6,11 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from xaccel import heartbeat
 from xaccel.arguments import flag, positive, whole
+from xaccel.contract.types import Optimizer, State, Tensor
 from xaccel.errors import CheckpointError, ConfigError, DivergedError
-from xaccel.hangs import heartbeat
 from xaccel.optim.factory import as_list
-from xaccel.tensors.types import Optimizer, State, Tensor
 
 if TYPE_CHECKING:
     from xaccel.backend import Backend

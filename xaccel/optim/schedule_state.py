@@ -5,9 +5,9 @@ from __future__ import annotations
 import weakref
 from dataclasses import dataclass
 
+from xaccel.contract.types import Optimizer, Settings
 from xaccel.schedules import Schedule
 from xaccel.storage.stored import SavedSchedule
-from xaccel.tensors.types import Optimizer, Settings
 
 
 @dataclass

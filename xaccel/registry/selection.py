@@ -9,13 +9,13 @@ from typing import Any
 
 from xaccel.arguments import choice
 from xaccel.backend import Backend
+from xaccel.contract.capabilities import PRECISIONS
 from xaccel.distributed.cluster import Cluster, place_of
+from xaccel.distributed.hangs import watch
 from xaccel.errors import BackendUnavailableError, ConfigError
-from xaccel.hangs import watch
 from xaccel.hooks import Request
 from xaccel.registry.discovery import discover, entry_points, run_probe
 from xaccel.registry.specs import BackendSpec
-from xaccel.tensors.capabilities import PRECISIONS
 
 _backends: dict[tuple[str, str, str], Backend] = {}
 _requests: dict[int, Request] = {}  # By the id of the backend, which `_backends` keeps alive.

@@ -13,8 +13,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from xaccel import heartbeat
 from xaccel.errors import CheckpointError
-from xaccel.hangs import heartbeat
 from xaccel.storage import tensor_files
 from xaccel.storage.slices import LazyTensor
 from xaccel.storage.tensors import CHUNK_BYTES, HostTensor

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from xaccel import heartbeat
 from xaccel.errors import CheckpointError
-from xaccel.hangs import heartbeat
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from xaccel.backend import Backend
-from xaccel.tensors.types import Array, Batch, Model, Optimizer, Tensor
+from xaccel.contract.types import Array, Batch, Model, Optimizer, Tensor
 
 
 class Kit(ABC):

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from xaccel.runner.figures import Mean
-from xaccel.runner.runner import EpochRunner
-from xaccel.tensors.types import Array, Batch, Model, Sample
+from xaccel.contract.types import Array, Batch, Model, Sample
 from xaccel.testing.kit import Kit
 from xaccel.testing.reference import Reference
+from xaccel.training.figures import Mean
+from xaccel.training.runner import EpochRunner
 
 
 def column(*values: float) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from xaccel.tensors.types import Tensor
+from xaccel.contract.types import Tensor
 
 
 class Reference:

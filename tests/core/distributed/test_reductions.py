@@ -13,7 +13,7 @@ from xaccel.distributed import connections, routes
 from xaccel.distributed.collectives import reduce
 from xaccel.launch.layout import free_port
 from xaccel.plugin import Cluster, Ranks, host_ranks
-from xaccel.runner.totals import Totals
+from xaccel.training.totals import Totals
 
 SIZE = 11  # From 8 on, NumPy adds single numbers in pairs.
 ROUTES = ["through main", "exchange alone"]

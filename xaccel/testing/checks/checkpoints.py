@@ -10,7 +10,7 @@ import numpy as np
 
 import xaccel
 from xaccel import schedules
-from xaccel.tensors.types import Settings, Tensor
+from xaccel.contract.types import Settings, Tensor
 from xaccel.testing.expectations import close, equal, expect, notices, raises
 from xaccel.testing.kit import Kit
 from xaccel.testing.problems import Noisy, Regression, column, descend, global_batches, weight

@@ -8,7 +8,7 @@ import numpy as np
 
 import xaccel
 from xaccel.callbacks import EMA
-from xaccel.tensors.types import Array, Batch, Model, Tree
+from xaccel.contract.types import Array, Batch, Model, Tree
 from xaccel.testing.expectations import close, equal, expect, raises
 from xaccel.testing.kit import Kit
 from xaccel.testing.problems import Regression, column, descend, global_batches, weight

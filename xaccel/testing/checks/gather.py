@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import xaccel
-from xaccel.tensors.types import Array, Batch, Model, Tensor
+from xaccel.contract.types import Array, Batch, Model, Tensor
 from xaccel.testing.expectations import close, equal, expect, notices, raises
 from xaccel.testing.kit import Kit
 from xaccel.testing.problems import Regression, Stream, column

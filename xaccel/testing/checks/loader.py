@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import xaccel
-from xaccel.tensors.types import Batch, Sample
+from xaccel.contract.types import Batch, Sample
 from xaccel.testing.expectations import equal, expect, notices, raises
 from xaccel.testing.kit import Kit
 from xaccel.testing.problems import Noisy, Stream, global_batches

@@ -9,7 +9,7 @@ import numpy as np
 
 import xaccel
 from xaccel.callbacks import JsonLines, Log
-from xaccel.tensors.types import Batch, Model
+from xaccel.contract.types import Batch, Model
 from xaccel.testing.expectations import close, equal, expect, notices
 from xaccel.testing.kit import Kit
 from xaccel.testing.problems import column, descend, weight

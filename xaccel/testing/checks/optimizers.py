@@ -8,7 +8,7 @@ import numpy as np
 
 import xaccel
 from xaccel import schedules
-from xaccel.tensors.types import Model, Tensor, Tree
+from xaccel.contract.types import Model, Tensor, Tree
 from xaccel.testing.expectations import close, expect, raises
 from xaccel.testing.kit import Kit
 from xaccel.testing.problems import column, descend, mean_output, weight

@@ -9,7 +9,7 @@ import numpy as np
 
 import xaccel
 from xaccel import schedules
-from xaccel.tensors.types import Array, Batch, Model, Tensor, Tree
+from xaccel.contract.types import Array, Batch, Model, Tensor, Tree
 from xaccel.testing.checks.ema import ema_if_offered
 from xaccel.testing.expectations import close, equal, raises
 from xaccel.testing.kit import Kit

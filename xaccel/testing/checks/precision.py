@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 import xaccel
-from xaccel.tensors.types import Model, Tensor, Tree
+from xaccel.contract.types import Model, Tensor, Tree
 from xaccel.testing.expectations import close, equal, expect
 from xaccel.testing.kit import Kit
 from xaccel.testing.problems import column, descend, weight

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import xaccel
-from xaccel.tensors.types import Batch, Model, Tensor, Tree
+from xaccel.contract.types import Batch, Model, Tensor, Tree
 from xaccel.testing.expectations import close, equal, expect, notices, raises
 from xaccel.testing.kit import Kit
 from xaccel.testing.problems import (

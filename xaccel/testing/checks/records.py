@@ -8,7 +8,7 @@ from unittest import mock
 
 import numpy as np
 
-from xaccel.records import record, request
+from xaccel.diagnostics import record, request
 from xaccel.testing.expectations import close, equal
 from xaccel.testing.kit import Kit
 from xaccel.testing.problems import column, descend

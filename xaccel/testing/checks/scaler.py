@@ -10,7 +10,7 @@ import numpy as np
 
 import xaccel
 from xaccel import schedules
-from xaccel.tensors.types import Model, Tensor
+from xaccel.contract.types import Model, Tensor
 from xaccel.testing.expectations import close, equal, raises
 from xaccel.testing.kit import Kit
 from xaccel.testing.problems import column, descend, weight

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import xaccel
-from xaccel.tensors.types import Array, Model
+from xaccel.contract.types import Array, Model
 from xaccel.testing.expectations import close, equal, expect, raises
 from xaccel.testing.kit import Kit
 from xaccel.testing.problems import Regression, masked_squared_error

@@ -7,11 +7,10 @@ import secrets as _secrets
 import torch
 
 from xaccel_sim.torch_device import random_state as _random_state
-from xaccel_sim.torch_device.random_state import get_rng_state_all as get_rng_state_all
-from xaccel_sim.torch_device.random_state import initial_seed as initial_seed
-from xaccel_sim.torch_device.random_state import manual_seed as manual_seed
-from xaccel_sim.torch_device.random_state import manual_seed_all as manual_seed_all
-from xaccel_sim.torch_device.random_state import set_rng_state_all as set_rng_state_all
+from xaccel_sim.torch_device.random_state import (
+    manual_seed,
+    manual_seed_all,
+)
 from xaccel_sim.torch_device.runtime import Device as _Device
 
 

@@ -8,7 +8,6 @@ import warnings
 import torch
 
 from xaccel_sim.torch_device import runtime as _runtime
-from xaccel_sim.torch_device.runtime import is_bf16_supported as is_bf16_supported
 
 
 def is_support_inf_nan() -> bool:

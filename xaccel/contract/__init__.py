@@ -1,0 +1,1 @@
+"""What the core and a backend agree on: the engine, tensor operations and capabilities."""

@@ -1,0 +1,64 @@
+"""A model's weights as a checkpoint sees them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+
+from xaccel.contract.randomness import RandomSource
+from xaccel.contract.types import Tensor
+from xaccel.contract.watching import OutputWatcher
+
+
+class Weights(ABC):
+    """For backends: one model's weights and buffers, by keys that stay the same between runs."""
+
+    checks_shapes = False
+    """Whether `load` refuses what does not fit. The model may then resize a buffer as it loads."""
+
+    @abstractmethod
+    def tensors(self) -> dict[str, Tensor]:
+        """The live tensors. One that is shared under two keys is the same object under both."""
+
+    @abstractmethod
+    def layout(self) -> dict[str, tuple[tuple[int, ...], str] | None]:
+        """The shape and the dtype's name for each key, or None where any value will do."""
+
+    @abstractmethod
+    def parameter_keys(self) -> dict[int, str]:
+        """The key of each parameter, by the `id` of the object that an optimizer holds."""
+
+    @abstractmethod
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        """Copy in the framework's host tensors, which the core has checked against `layout`."""
+
+    def finite_keys(self) -> list[str]:
+        """The keys of what training changes, which must stay finite. A frozen mask need not."""
+        return list(self.parameter_keys().values())
+
+    def flags(self) -> dict[str, bool]:
+        """What a run may switch as it goes, such as whether each parameter is trainable.
+
+        Each is True in a model that is wholly being trained. Checkpoints hold the keys.
+        """
+        return {}
+
+    def set_flags(self, flags: Mapping[str, bool]) -> None:  # noqa: B027
+        """Take up a value for each of `flags`."""
+
+    def generators(self) -> dict[str, RandomSource]:
+        """Random generators that the model owns, as the layers of Keras 3 do."""
+        return {}
+
+    def watch_outputs(self, watcher: OutputWatcher) -> AbstractContextManager[object]:
+        """While recording: a scope in which `watcher` gets each module's output, if that can be."""
+        return nullcontext()
+
+    def without_dropout(self) -> AbstractContextManager[object]:
+        """While recording: a scope in which the model drops nothing, though it is training."""
+        return nullcontext()
+
+    def batch_norms(self) -> list[str]:
+        """While recording: the names of the modules that now normalise over the batch."""
+        return []

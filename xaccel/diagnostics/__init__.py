@@ -1,0 +1,1 @@
+"""Recording and comparing runs, finding a NaN, and the porting report."""

@@ -1,0 +1,111 @@
+"""Statistics of an update's data, which do not depend on how it was split into batches."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from xaccel.contract import tree
+from xaccel.contract.types import Array, Batch, Tree
+from xaccel.diagnostics import sketches
+from xaccel.diagnostics.tally import Tally
+
+
+class Part(NamedTuple):
+    """A row of `Step.data`: one part of the batches, such as the labels.
+
+    Attributes:
+        samples: those of the batches in which it had an entry for each sample.
+        placed: the values' projection on a direction as long as one sample.
+        widest: the most elements for one sample, and `minus_narrowest` the fewest, negated.
+    """
+
+    samples: float
+    elements: float
+    total: float
+    squares: float
+    sines: float
+    placed: float
+    widest: float
+    minus_narrowest: float
+    is_float: float
+
+
+class BatchStatistics:
+    """Accumulates the statistics of one update's batches.
+
+    Attributes:
+        batches: each one's rows and checksum.
+    """
+
+    def __init__(self) -> None:
+        self.tally = Tally(Part._fields.index("widest"))
+        self.batches: list[list[float]] = []
+
+    def add(self, batch: Batch, rows: int) -> None:
+        """`batch` is on the host."""
+        checksum = 0.0
+        for name, array, samples in _arrays(batch, "batch", rows):
+            part = _describe(array, samples)
+            self.tally.add(name, part)
+            checksum += part.sines
+        self.batches.append([rows, checksum])
+
+
+def _arrays(node: Tree, name: str, rows: int) -> Iterator[tuple[str, Array, int]]:
+    """Each array with the samples that it stands for, or 0 if that is not plain."""
+    parts = tree.children(node)
+    if parts is None:
+        if (array := _numbers(node)) is not None:
+            yield name, array, rows if rows == 1 or rows in array.shape else 0
+        return
+    stacked = all(getattr(part, "shape", ())[:1] == (rows,) for part in parts.values())
+    one_each = isinstance(node, (list, tuple)) and len(parts) == rows and not stacked
+    for key, part in parts.items():
+        if one_each:
+            yield from _arrays(part, f"{name}[:]", 1)
+        else:
+            yield from _arrays(part, f"{name}[{key!r}]", rows)
+
+
+def _numbers(leaf: object) -> Array | None:
+    if isinstance(leaf, (str, bytes)) or tree.is_text_column(leaf):
+        texts = leaf if isinstance(leaf, (list, tuple)) else [leaf]
+        return np.array([zlib.crc32(repr(text).encode()) for text in texts])
+    if isinstance(leaf, (np.ndarray, np.generic, int, float)):
+        array = np.asarray(leaf)
+        return array if array.dtype.kind in "biufc" else None
+    return None
+
+
+def _describe(array: Array, samples: int) -> Part:
+    rows_first = samples > 0 and array.shape[:1] == (samples,)
+    matrix = sketches.as_matrix(array if rows_first else array[None])
+    sums = np.zeros(4)
+    for _, piece in sketches.pieces(matrix):
+        piece = np.nan_to_num(piece, nan=0, posinf=0, neginf=0)
+        placed = piece.sum(0) @ sketches.directions(piece.shape[1], 3, 1)[:, 0]
+        sums += [piece.sum(), np.vdot(piece, piece), np.sin(piece).sum(), placed]
+    width = matrix.shape[1]
+    narrowest = width if rows_first else 0  # So that `placed` is not compared.
+    return Part(
+        *map(float, [samples, matrix.size, *sums, width, -narrowest, array.dtype.kind in "fc"])
+    )
+
+
+def difference(one: Part, other: Part) -> float:
+    """How far apart two parts are for their size, after allowing for padding with one value."""
+    ours, theirs = (np.array([p.total, p.squares, p.sines, p.placed]) for p in (one, other))
+    apart = ours - theirs
+    if extra := one.elements - other.elements:
+        pad = apart[0] / extra
+        apart[:3] -= extra * np.array([pad, pad**2, np.sin(pad)])
+    widths = {one.widest, -one.minus_narrowest, other.widest, -other.minus_narrowest}
+    if extra or len(widths) > 1:
+        apart[3] = 0
+    elements = max(one.elements, other.elements, 1)
+    size = np.sqrt(max(one.squares, other.squares) / elements) or 1
+    return float(np.abs(apart / [size, size**2, size, size]).max() / elements)

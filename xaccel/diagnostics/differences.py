@@ -1,0 +1,265 @@
+"""How far two records are apart at each stage of each step, and how far rounding could put them."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from xaccel.contract.types import Array, Settings
+from xaccel.diagnostics import batches
+from xaccel.diagnostics.batches import Part
+from xaccel.diagnostics.outputs import Counts, Moments
+from xaccel.diagnostics.record import Record, Rows, Step
+from xaccel.diagnostics.sketches import PROJECTIONS, distance
+
+LOSS = "(the loss)"
+_TARGETS = re.compile("label|target")
+
+
+class Tolerances(NamedTuple):
+    """Relative differences. `rounding` is that of one operation."""
+
+    rounding: float
+    forward: float
+    gradient: float
+
+
+TOLERANCES = {
+    "fp32": Tolerances(2**-23, 1e-4, 1e-3),
+    "fp16": Tolerances(2**-10, 4e-3, 3e-2),
+    "bf16": Tolerances(2**-7, 3e-2, 2e-1),
+}
+_MAGNIFIED = 10  # How much larger a difference in the weights may come out of a pass.
+_NEGLIGIBLE = 1e-2  # A gradient so much smaller than its neighbours' may be all rounding.
+
+
+@dataclass(frozen=True)
+class Difference:
+    """`size` and `tolerance` are relative. `values` are the two runs' of what `measure` names."""
+
+    update: int
+    phase: str
+    stage: str
+    name: str
+    size: float
+    tolerance: float
+    measure: str
+    values: tuple[object, object]
+
+    @property
+    def beyond_rounding(self) -> bool:
+        return not self.size <= self.tolerance
+
+
+class Differences:
+    """Every `Difference` between two records, in the order of the run. Iterate it only once.
+
+    Rounding in one update moves the weights apart, and so widens the next one's tolerances.
+
+    Attributes:
+        left_out: the modules whose output could not be compared in some update.
+    """
+
+    def __init__(self, one: Record, other: Record) -> None:
+        self._records = one, other
+        self._base = max(TOLERANCES[record.precision] for record in self._records)
+        self._kept = max(TOLERANCES[each.weights_precision] for each in self._records).rounding
+        self._sizes = {key: max(math.prod(shape), 1) for key, shape in one.shapes.items()}
+        self._matrices = {key for key, shape in one.shapes.items() if len(shape) > 1}
+        self._padded = any(
+            a.elements != b.elements
+            for steps in zip(one.steps, other.steps)
+            for _, a, b in _parts(*steps)
+        )
+        self._drift = self._bias_drift = 0.0
+        self._gradient_errors: dict[str, float] = {}
+        self._longest_steps: dict[str, float] = {}
+        self.left_out: set[str] = set()
+
+    def __iter__(self) -> Iterator[Difference]:
+        one, other = self._records
+        for key, a, b in _shared(one.weights, other.weights):
+            size = _ratio(distance(a, b), max(a[0], b[0]))
+            tolerance = max(self._kept, 1e-6)
+            yield Difference(one.start, "", "weights", key, size, tolerance, *_shown(a, b, size))
+        self._follow_drift(one.weights, other.weights, set(one.steps[0].weights))
+        for steps in zip(one.steps, other.steps):
+            self._at = steps[0].update, steps[0].phase
+            forward = list(self._forward(*steps))
+            yield from self._data(*steps, [each.beyond_rounding for each in forward])
+            yield from forward
+            yield from self._gradients(*steps)
+            yield from self._optimizer(*steps)
+            self._follow_drift(steps[0].weights, steps[1].weights, set(steps[0].weights))
+
+    def _data(self, one: Step, other: Step, forward: list[bool]) -> Iterator[Difference]:
+        samples = one.samples, other.samples
+        size = _ratio(abs(samples[0] - samples[1]), max(samples))
+        yield Difference(*self._at, "data", "batch", size, 0, "samples", samples)
+        parts, alike = list(_parts(one, other)), same_split(one, other)
+        for name, a, b in parts:
+            # Padding need not be one value: a shift drops a token of each batch's longest row only.
+            # So a padded part counts only if it could explain the forward pass's first difference.
+            uneven = any(part.widest != -part.minus_narrowest for part in (a, b))
+            padded = a.elements != b.elements or (uneven and not alike)
+            targets = name == parts[-1][0] or _TARGETS.search(name)
+            if not padded or forward[0] or (targets and forward[-1] and not any(forward[:-1])):
+                tolerance = (
+                    max(self._base.rounding / 4, 1e-6) if a.is_float or b.is_float else 1e-11
+                )
+                measure = "sum" if not math.isclose(a.total, b.total) else "checksum"
+                checksums = a.sines + a.placed, b.sines + b.placed
+                values = (a.total, b.total) if measure == "sum" else checksums
+                size = batches.difference(a, b)
+                yield Difference(*self._at, "data", name, size, tolerance, measure, values)
+
+    def _forward(self, one: Step, other: Step) -> Iterator[Difference]:
+        tolerance = self._base.forward + _MAGNIFIED * self._drift
+        alike = same_split(one, other)
+        for name, *rows in _shared(one.output_counts, other.output_counts):
+            counts = Counts(*rows[0]), Counts(*rows[1])
+            if (half := self._comparable_half(*counts, alike)) is None:
+                self.left_out.add(name)
+                continue
+            a, b = (Moments.of(step.output_moments[name])[half] for step in (one, other))
+            if bool(counts[0].not_a_number) != bool(counts[1].not_a_number) and not half:
+                values = counts[0].not_a_number, counts[1].not_a_number
+                yield Difference(*self._at, "forward", name, math.inf, tolerance, "NaNs", values)
+                continue
+            scale = max(math.hypot(*a[1:]), math.hypot(*b[1:]))
+            means, spreads = (math.hypot(*each) for each in np.split(a[1:] - b[1:], 2))
+            # Before a batch norm, a bias has no true gradient, so Adam moves it at random.
+            shift = _ratio(_MAGNIFIED * self._bias_drift, max(a[0], b[0])) * scale
+            size = _ratio(max(spreads, means - shift), scale)
+            shown = _shown(a, b, size, "root mean square")
+            yield Difference(*self._at, "forward", name, size, tolerance, *shown)
+        a, b = np.array([one.loss]), np.array([other.loss])
+        size = _ratio(distance(a, b), max(abs(one.loss), abs(other.loss), 0.1))
+        yield Difference(*self._at, "forward", LOSS, size, tolerance, "loss", (a[0], b[0]))
+
+    def _comparable_half(self, a: Counts, b: Counts, alike: bool) -> int | None:
+        """Of the moments: 0 for all positions, or 1 for those that got a gradient."""
+        if alike or (a.repeats and b.repeats and a.elements * b.calls == b.elements * a.calls):
+            return 0
+        if not self._padded and (a.positions, a.elements) == (b.positions, b.elements):
+            return 0
+        return 1 if a.live == b.live > 0 and not (a.uneven or b.uneven) else None
+
+    def _gradients(self, one: Step, other: Step) -> Iterator[Difference]:
+        tolerance = self._base.gradient + 3 * _MAGNIFIED * self._drift + self._kinks(one, other)
+        # Only a record whose modules were watched knows the order.
+        first, second = sorted((one, other), key=lambda step: not step.output_counts)
+        nothing = np.zeros(1 + PROJECTIONS)
+        pairs = {
+            key: (one.gradients.get(key, nothing), other.gradients.get(key, nothing))
+            for key in {**first.gradients, **second.gradients}
+        }
+        norms = {key: np.nan_to_num(min(a[0], b[0]), posinf=0) for key, (a, b) in pairs.items()}
+        whole = math.hypot(*norms.values())
+        overall = _ratio(math.hypot(*(distance(a, b) for a, b in pairs.values())), whole)
+        typical = whole / math.sqrt(sum(self._sizes[key] for key in pairs) or 1)
+        by_module: dict[str, float] = {}
+        for key, norm in norms.items():
+            module, each = key.rpartition(".")[0], norm / math.sqrt(self._sizes[key])
+            by_module[module] = max(by_module.get(module, typical), each)
+        for key, (a, b) in pairs.items():
+            floor = _NEGLIGIBLE * by_module[key.rpartition(".")[0]] * math.sqrt(self._sizes[key])
+            size = _ratio(distance(a, b), max(a[0], b[0], floor))
+            error = max(
+                overall, _ratio(distance(a, b), max(a[0], b[0])), a[0] < floor * _NEGLIGIBLE
+            )
+            self._gradient_errors[key] = max(error, self._gradient_errors.get(key, 0))
+            yield Difference(*self._at, "gradient", key, size, tolerance, *_shown(a, b, size))
+
+    def _kinks(self, one: Step, other: Step) -> float:
+        """Rounding may tip a ReLU or a pooling the other way, which moves a whole term."""
+        noise, allowance = self._base.rounding + self._drift, 0.0
+        for name, *rows in _shared(one.output_counts, other.output_counts):
+            a, b = Counts(*rows[0]), Counts(*rows[1])
+            if not a.live == b.live > 0:
+                continue
+            ours, theirs = (Moments.of(step.output_moments[name]).live for step in (one, other))
+            # A drifting bias shifts the outputs, which changes their signs too.
+            shifted = np.linalg.norm(ours - theirs) > 30 * noise * np.linalg.norm(ours)
+            signs = 0 if shifted else abs(a.live_positives - b.live_positives)
+            tipped = max(abs(a.moved - b.moved), signs)
+            if (tipped or a.moved_where != b.moved_where) and tipped <= 3 + 30 * noise * a.moved:
+                allowance = max(allowance, 8 / math.sqrt(a.moved) + 4 * math.sqrt(noise))
+        return min(allowance, 0.4)
+
+    def _optimizer(self, one: Step, other: Step) -> Iterator[Difference]:
+        settings = [{key: g for g in step.groups for key in g["keys"]} for step in (one, other)]
+        for key in self._sizes:
+            if key not in one.changes or key not in other.changes:
+                continue
+            if found := _other_setting(settings[0].get(key, {}), settings[1].get(key, {})):
+                yield Difference(*self._at, "optimizer", key, math.inf, 0, *found)
+                continue
+            a, b = one.changes[key], other.changes[key]
+            steps = [_ratio(s.changes[key][0], s.gradients[key][0]) for s in (one, other)]
+            # With momentum, a step may cancel to almost nothing.
+            longest = self._longest_steps[key] = max(*steps, self._longest_steps.get(key, 0))
+            scale = max(a[0], b[0], longest * one.gradients[key][0] / 4)
+            size = _ratio(distance(a, b), scale)
+            lost = _ratio(4 * self._kept * max(a[1], b[1]), scale)  # To the weights' own rounding.
+            tolerance = self._base.gradient + _MAGNIFIED * self._gradient_errors[key] + lost
+            shown = _shown(np.delete(a, 1), np.delete(b, 1), size)
+            if shown[0] == "norm":
+                shown = "typical step", (steps[0], steps[1])
+            yield Difference(*self._at, "optimizer", key, size, tolerance, *shown)
+
+    def _follow_drift(self, one: Rows, other: Rows, trained: set[str]) -> None:
+        matrices = trained & self._matrices
+        for key, a, b in _shared(one, other):
+            if key in trained and math.isfinite(apart := distance(a, b)):
+                if key in matrices or not matrices:
+                    self._drift = max(self._drift, _ratio(apart, max(a[0], b[0])))
+                else:
+                    self._bias_drift = max(self._bias_drift, apart / math.sqrt(self._sizes[key]))
+
+
+def same_split(one: Step, other: Step) -> bool:
+    """Whether the samples were in the same batches, on whichever ranks."""
+    return len(one.batches) == len(other.batches) and bool(
+        np.allclose(one.batches, other.batches, rtol=1e-5, atol=1e-4)
+    )
+
+
+def _shared(one: Rows, other: Rows) -> Iterator[tuple[str, Array, Array]]:
+    return ((name, row, other[name]) for name, row in one.items() if name in other)
+
+
+def _parts(one: Step, other: Step) -> Iterator[tuple[str, Part, Part]]:
+    """Those that hold something of each sample. Others, such as offsets, follow the split."""
+    for name, *rows in _shared(one.data, other.data):
+        a, b = Part(*rows[0]), Part(*rows[1])
+        if a.samples == one.samples == b.samples == other.samples:
+            yield name, a, b
+
+
+def _ratio(above: float, below: float) -> float:
+    return float(above / below) if above and math.isfinite(above) and below else float(above)
+
+
+def _shown(
+    a: Array, b: Array, size: float, measure: str = "norm"
+) -> tuple[str, tuple[object, object]]:
+    """The first statistic if it shows the difference, or else the projection that shows it most."""
+    if not math.isfinite(size) or abs(a[0] - b[0]) >= size / 3 * max(a[0], b[0]):
+        return measure, (a[0], b[0])
+    place = 1 + int(np.abs(a[1:] - b[1:]).argmax())
+    return "seeded projection", (a[place], b[place])
+
+
+def _other_setting(one: Settings, other: Settings) -> tuple[str, tuple[object, object]] | None:
+    for name in sorted(one.keys() & other.keys() - {"keys"}, key=lambda n: (n != "optimizer", n)):
+        a, b = one[name], other[name]
+        same = a == b if name == "optimizer" else np.allclose(a, b, rtol=1e-6, atol=0)
+        if not same:
+            return name, (a, b)
+    return None

@@ -1,0 +1,1 @@
+"""All that the core knows of Keras, which it never imports."""

@@ -1,0 +1,183 @@
+"""The structure of a Keras model, the same in Keras 2.6 and 3 on either framework.
+
+Keras is never imported here: these functions only look at the model that they are given.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from xaccel.contract.randomness import RandomSource, derive_seed
+from xaccel.contract.types import Model, State, Tensor, Variable
+from xaccel.errors import ConfigError
+from xaccel.storage import stored
+
+
+def is_keras(model: object) -> bool:
+    """Whether `model` is a Keras layer or model, on whichever framework."""
+    return extends_keras(model, "Layer")
+
+
+def extends_keras(value: object, *classes: str) -> bool:
+    """Whether `value` is an instance of one of the classes that Keras has under these names."""
+    return any(
+        base.__name__ in classes and "keras" in base.__module__ for base in type(value).__mro__
+    )
+
+
+def overrides(value: object, method: str) -> bool:
+    """Whether `value` has a `method` in place of Keras's own."""
+    owners = [base.__module__ for base in type(value).__mro__ if method in vars(base)]
+    stock = [module.partition(".")[0] in ("keras", "tf_keras", "tensorflow") for module in owners]
+    return any(stock) and (method in vars(value) or not stock[0])
+
+
+def keras_input_count(model: Model) -> int | None:
+    """How many tensors the model takes. A subclassed one knows only once it has been called."""
+    if inputs := getattr(model, "inputs", None):
+        return len(inputs)
+    shapes = list((getattr(model, "_build_shapes_dict", None) or {}).values())  # Keras 3.
+    first = shapes[0] if shapes else getattr(model, "_saved_model_inputs_spec", None)
+    return None if first is None else _count_tensors(first)
+
+
+def _count_tensors(shapes: Any) -> int:
+    parts = list(shapes.values()) if isinstance(shapes, Mapping) else shapes
+    if not isinstance(parts, (tuple, list)) or any(isinstance(part, int) for part in parts):
+        return 1
+    return sum(map(_count_tensors, parts)) if any(part is not None for part in parts) else 1
+
+
+def keras_mask(outputs: Tensor) -> Tensor | None:
+    """Which positions of a model's output are not padding, if a layer has said so."""
+    return getattr(outputs, "_keras_mask", None)
+
+
+def keras_compiled(model: Model) -> dict[str, Any]:
+    """The losses, metrics and their weights that `compile` was given, by argument."""
+    keepers = ("_compile_loss", "_compile_metrics")
+    if not hasattr(model, keepers[0]):
+        keepers = ("compiled_loss", "compiled_metrics")  # Keras 2.6.
+    loss, metrics = (getattr(model, keeper, None) for keeper in keepers)
+    given = {
+        "loss": getattr(model, "loss", None) if loss is not None else None,
+        "loss_weights": getattr(loss, "_user_loss_weights", None),
+        "metrics": getattr(metrics, "_user_metrics", None),
+        "weighted_metrics": getattr(metrics, "_user_weighted_metrics", None),
+    }
+    return {name: value for name, value in given.items() if value}
+
+
+def keras_tracked_metrics(model: Model) -> list[str]:
+    """The names of the metrics that layers update themselves."""
+    return [each.name for layer in keras_layers(model) for each in getattr(layer, "_metrics", ())]
+
+
+def keras_weights(model: Model) -> dict[str, Variable]:
+    """Each variable by its place, such as `2.0.kernel`: names of layers change with each build.
+
+    A number is a layer's place among those of its siblings that have weights.
+    """
+    if not model.weights:
+        raise ConfigError(
+            "The Keras model has no weights yet. Start it with keras.Input(shape), or call it once "
+            "on a batch, before you give it to xaccel."
+        )
+    keys: dict[int, tuple[str, Any]] = {}
+    for key, variable in _walk(model, ""):
+        keys.setdefault(id(variable), (key, variable))
+    return dict(keys.values())
+
+
+def _walk(layer: Model, prefix: str) -> Iterator[tuple[str, Variable]]:
+    weighted = _weighted_sublayers(layer)
+    inherited = {id(variable) for sublayer in weighted for variable in sublayer.weights}
+    names: list[str] = []
+    for variable in layer.weights:
+        if id(variable) not in inherited:
+            name = variable.name.rpartition("/")[2].partition(":")[0]
+            # Keras 3 numbers unnamed weights across the whole process, and Keras 2.6 does not.
+            name = "variable" if name.lower().rstrip("_0123456789") == "variable" else name
+            yield f"{prefix}{name}{names.count(name) or ''}", variable
+            names.append(name)
+    for place, sublayer in enumerate(weighted):
+        yield from _walk(sublayer, f"{prefix}{place}.")
+
+
+def keras_flags(model: Model) -> dict[str, bool]:
+    """For `Weights.flags`: whether each layer that has weights, and each weight, is trainable."""
+    return {key: bool(x.trainable or not free) for key, x, free in _switches(model, "")}
+
+
+def keras_set_flags(model: Model, flags: Mapping[str, bool]) -> None:
+    """For `Weights.set_flags`."""
+    for key, owner, free in _switches(model, ""):  # A layer comes first, and sets all inside it.
+        if free and owner.trainable != flags[key]:
+            owner.trainable = flags[key]
+
+
+def _switches(layer: Model, prefix: str) -> Iterator[tuple[str, Model, bool]]:
+    """Each layer and weight by key, and whether its `trainable` has a say."""
+    yield stored.TRAINABLE.format(key=prefix.rstrip(".")), layer, True
+    for place, sublayer in enumerate(_weighted_sublayers(layer)):
+        yield from _switches(sublayer, f"{prefix}{place}.")
+    # Only in Keras 3 can one weight be frozen apart from its layer.
+    for place, variable in enumerate(getattr(layer, "_trainable_variables", ())):
+        yield stored.TRAINABLE.format(key=f"{prefix}weight {place}"), variable, layer.trainable
+
+
+def _weighted_sublayers(layer: Model) -> list[Model]:
+    sublayers = layer._flatten_layers(include_self=False, recursive=False)
+    return [sublayer for sublayer in sublayers if sublayer.weights]
+
+
+def keras_layers(model: Model) -> list[Model]:
+    """The model and every layer inside it."""
+    return list(model._flatten_layers())
+
+
+def keras_batch_norms(model: Model) -> list[str]:
+    """For `Weights.batch_norms`. One that is frozen uses its moving statistics."""
+    return [x.name for x in keras_layers(model) if hasattr(x, "moving_mean") and x.trainable]
+
+
+def keras_constants(model: Model) -> list[Tensor]:
+    """The copies of its weights with which each `Normalization` layer computes."""
+    return [each for layer in _normalizations(model) for each in (layer.mean, layer.variance)]
+
+
+def keras_derive_constants(model: Model) -> None:
+    """Call after assigning weights, since `keras_constants` do not follow by themselves."""
+    for layer in _normalizations(model):
+        layer.finalize_state()
+
+
+def _normalizations(model: Model) -> list[Model]:
+    return [layer for layer in keras_layers(model) if hasattr(layer, "adapt_mean")]
+
+
+def keras_generators(model: Model) -> dict[str, RandomSource]:
+    """The seed state that Keras 3 keeps in each layer that draws, such as Dropout."""
+    states = [variable for variable in model.variables if "seed_generator_state" in variable.name]
+    return {
+        stored.KERAS_RANDOM.format(place=place): _LayerSeed(state, place)
+        for place, state in enumerate(states)
+    }
+
+
+class _LayerSeed(RandomSource):
+    def __init__(self, variable: Variable, place: int) -> None:
+        self._variable = variable
+        self._place = place
+
+    def seed(self, seed: int) -> None:
+        self.set_state((derive_seed(seed, self._place) >> 2, 0))
+
+    def get_state(self) -> State:
+        return tuple(self._variable.numpy().tolist())
+
+    def set_state(self, state: State) -> None:
+        self._variable.assign(np.array(state).astype(self._variable.dtype))

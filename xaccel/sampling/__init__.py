@@ -1,1 +1,0 @@
-"""The global order of the samples, and each rank's share of it."""

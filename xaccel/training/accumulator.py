@@ -1,0 +1,119 @@
+"""Keeps each batch's loss and metrics on the device, so that no step waits for a read-back."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator
+
+import numpy as np
+
+from xaccel.contract.ops import TensorOps
+from xaccel.contract.types import Array, Tensor
+from xaccel.distributed.ranks import Ranks
+from xaccel.errors import DataError
+from xaccel.training.figures import Average, Figures, Observation, Sum
+from xaccel.training.stateful_metrics import StatefulMetrics
+from xaccel.training.totals import Totals, require_same_shape
+
+# Scalars are stacked into one tensor this many at a time, and summed later in float64 on the host.
+_STACKED = 256
+
+
+class MetricAccumulator:
+    """This rank's loss and metrics since the last `reduce_and_reset`.
+
+    Attributes:
+        grad_norm: a tensor put here is read back with the rest, and becomes a number.
+    """
+
+    def __init__(self, ops: TensorOps, ranks: Ranks, stateful: StatefulMetrics) -> None:
+        self._ops, self._ranks, self.stateful = ops, ranks, stateful
+        self.totals = Totals()
+        self.grad_norm: Tensor | None = None
+        self._means: dict[tuple[str, type, type, type], tuple[list[Tensor], list[Tensor]]]
+        self._means = collections.defaultdict(lambda: ([], []))
+        self._stacks: list[tuple[str, type, Tensor, Tensor]] = []
+        self._sums: dict[str, tuple[Tensor, Tensor]] = {}
+
+    def record_window(self, batches: list[Figures | None], samples: int, applied: bool) -> None:
+        """Batches of an update that was skipped count as samples, but not in the loss."""
+        self.totals.samples += samples
+        self.totals.updates += applied
+        self.totals.skipped += not applied
+        for figures in batches:
+            if applied and figures:
+                self.record(figures)
+
+    def record(self, figures: Figures) -> None:
+        for name, figure in figures.items():
+            if isinstance(figure, Sum):
+                self._add(name, figure.array)
+                continue
+            if isinstance(figure, Observation):
+                continue
+            value, count = figure
+            key = (name, type(figure), type(value), type(count))
+            values, counts = self._means[key]
+            values.append(value)
+            counts.append(count)
+            if len(values) == _STACKED:
+                self._stack(key)
+
+    def observe(self, batches: list[Figures | None]) -> None:
+        """Update the stateful metrics. They may raise, so this follows an update's counting."""
+        for figures in batches if self.stateful.tallies else ():
+            for name, figure in (figures or {}).items():
+                if isinstance(figure, Observation):
+                    self.stateful.update(name, figure)
+
+    def read_back(self) -> Totals:
+        """Bring `totals` up to date. This waits for the device, once."""
+        for key in list(self._means):
+            self._stack(key)
+        pairs = [*(stack[2:] for stack in self._stacks), *self._sums.values()]
+        arrays = self._fetch([self.grad_norm, *(part for pair in pairs for part in pair)])
+        norm = next(arrays)
+        self.grad_norm = None if self.grad_norm is None else float(norm)
+        for name, kind, *stacks in self._stacks:
+            values, counts = (next(arrays).astype(np.float64) for _ in stacks)
+            if (counts < 0).any():
+                raise DataError(f"The count for {name!r} must be zero or more, not {counts.min()}.")
+            values, counts = values[counts != 0], counts[counts != 0]  # 0 / 0 leaves a NaN.
+            with np.errstate(invalid="ignore"):
+                total = (values * counts if kind is Average else values).sum()
+            self.totals.add_mean(name, float(total), float(counts.sum()))
+        for name, pair in self._sums.items():
+            array, error = (next(arrays) for _ in pair)
+            wide = np.float64 if array.dtype.kind == "f" else np.int64
+            self.totals.add_sum(name, array.astype(wide) - error.astype(wide))
+        self._stacks, self._sums = [], {}
+        return self.totals
+
+    def reduce_and_reset(self) -> Totals:
+        """Every rank's totals together."""
+        mine, self.totals = self.read_back(), Totals()
+        return mine.over_ranks(self._ranks)
+
+    def _add(self, name: str, array: Tensor) -> None:
+        # Kahan's summation: devices lack float64, and float32 stops counting at 2**24.
+        if name not in self._sums:
+            self._sums[name] = (array, array * 0)
+            return
+        total, error = self._sums[name]
+        require_same_shape(name, total, array)
+        corrected = array - error
+        after = total + corrected
+        self._sums[name] = (after, (after - total) - corrected)
+
+    def _stack(self, key: tuple[str, type, type, type]) -> None:
+        ops = self._ops
+        values, counts = (
+            ops.stack(column) if ops.is_tensor(column[0]) else np.array(column)
+            for column in self._means.pop(key)
+        )
+        self._stacks.append((key[0], key[1], values, counts))
+
+    def _fetch(self, values: list[Tensor]) -> Iterator[Array]:
+        is_tensor = self._ops.is_tensor
+        fetched = iter(self._ops.fetch_all(list(filter(is_tensor, values))))
+        return (np.asarray(next(fetched) if is_tensor(each) else each) for each in values)

@@ -1,0 +1,110 @@
+"""What a step returns: a loss and metrics, each with its weight."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Collection, Mapping
+from typing import NamedTuple, Union
+
+from xaccel.contract.types import Tensor, Tree
+from xaccel.errors import ConfigError
+
+
+class Mean(NamedTuple):
+    """A total and the number of things in it. Totals and counts are summed before they divide.
+
+    Example:
+        ```py
+        losses = cross_entropy(logits, targets, reduction="none")
+        return xaccel.Mean((losses * mask).sum(), mask.sum())
+        ```
+    """
+
+    total: Tensor
+    count: Tensor
+
+
+class Sum(NamedTuple):
+    """A metric that is added up over the epoch and the ranks, such as a confusion matrix."""
+
+    array: Tensor
+
+
+class Average(NamedTuple):
+    """For backends: a mean over `count` things. Over none it may be NaN, but has no gradient."""
+
+    mean: Tensor
+    count: Tensor
+
+
+class Observation(NamedTuple):
+    """For backends: what a stateful metric is to see. Each part may be nested, or None."""
+
+    outputs: Tree
+    targets: Tree
+    mask: Tensor = None
+
+
+Figure = Union[Mean, Sum, Average, Observation]
+"""For backends: a batch's loss, or one of its metrics."""
+Figures = dict[str, Figure]
+"""For backends: a batch's `"loss"` and its metrics, by name."""
+
+
+def read_step(output: Tree, rows: Tensor, stateful: Collection[str] = ()) -> Figures:
+    """The loss and the metrics that a user's step returned, for a batch of `rows` samples."""
+    if not isinstance(output, Mapping):
+        return {"loss": read_figure("loss", output, rows)}
+    values = dict(output)
+    if "loss" not in values:
+        raise ConfigError(f'The step returned a dict without "loss". It has: {list(values)}.')
+    for name in stateful:
+        if name in values and not (type(values[name]) in (tuple, list) and len(values[name]) == 2):
+            raise ConfigError(f"For the metric {name!r}, the step must return (outputs, targets).")
+    return {
+        str(name): Observation(*value) if name in stateful else read_figure(name, value, rows)
+        for name, value in values.items()
+    }
+
+
+def read_figure(name: str, value: Tensor, rows: Tensor) -> Figure:
+    """The loss or one metric, checked by its shape alone."""
+    if isinstance(value, Sum):
+        if name == "loss":
+            raise ConfigError("The loss cannot be a Sum. Return a scalar or Mean(total, count).")
+        if not (hasattr(value.array, "shape") or isinstance(value.array, numbers.Real)):
+            raise ConfigError(f"The Sum for {name!r} needs a tensor, not {_show(value.array)}.")
+        return value
+    if not isinstance(value, Mean):
+        if not is_scalar(value := _squeezed(value)):
+            raise ConfigError(
+                f"{name!r} must be a scalar, xaccel.Mean(total, count) or, for a metric, "
+                f"xaccel.Sum(array), but your function returned {_show(value)}."
+            )
+        return Average(value, rows)
+    total, count = _squeezed(value.total), _squeezed(value.count)
+    if not (is_scalar(total) and is_scalar(count)):
+        raise ConfigError(
+            f"The Mean for {name!r} needs a scalar total and count, not {_show(value.total)} and "
+            f"{_show(value.count)}. Sum each first."
+        )
+    if isinstance(count, (int, float)) and not count >= 0:
+        raise ConfigError(f"The count for {name!r} must be zero or more, not {count}.")
+    return Mean(total, count)
+
+
+def is_scalar(value: Tensor) -> bool:
+    """Whether `value` is a number, or a tensor without axes."""
+    return len(value.shape) == 0 if hasattr(value, "shape") else isinstance(value, numbers.Real)
+
+
+def _squeezed(value: Tensor) -> Tensor:
+    """A tensor of shape [1] as a scalar."""
+    shape = getattr(value, "shape", ())
+    return value[(0,) * len(shape)] if len(shape) and set(shape) == {1} else value
+
+
+def _show(value: Tensor) -> str:
+    if hasattr(value, "shape"):
+        return f"an array of shape {tuple(value.shape)}"
+    return "None" if value is None else f"a {type(value).__name__}"

@@ -1,0 +1,173 @@
+"""Each kind of stateful metric, as a state that can be saved, and merged over the ranks."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from xaccel.checkpoints.host import StateHost
+from xaccel.checkpoints.parts import as_tensors, copy_to_host
+from xaccel.contract import tree
+from xaccel.contract.types import State, Tree
+from xaccel.training.figures import Observation
+
+Metric = Any
+_ASSOCIATIVE = ("dim_zero_sum", "dim_zero_max", "dim_zero_min", "dim_zero_cat")  # torchmetrics's.
+
+
+def is_stateful(metric: object) -> bool:
+    if isinstance(metric, type):
+        return False
+    kinds = [("update", "compute", "reset"), ("update_state", "result", "reset_state")]
+    return any(all(callable(getattr(metric, name, None)) for name in names) for names in kinds)
+
+
+def adapt(host: StateHost, name: str, metric: Metric) -> Adapter:
+    if hasattr(metric, "update_state"):
+        return _Keras(host, name, metric)
+    return (_TorchMetrics if any(_torchmetrics_in(metric)) else _Replayed)(host, name, metric)
+
+
+class Adapter(ABC):
+    """Drives the user's own object. A state is on the host, and is never None."""
+
+    def __init__(self, host: StateHost, name: str, metric: Metric) -> None:
+        self._host, self._name, self.metric = host, name, metric
+
+    @abstractmethod
+    def update(self, observation: Observation) -> None: ...
+
+    @abstractmethod
+    def export(self) -> State:
+        """A copy of what it has seen since `take_up`."""
+
+    @abstractmethod
+    def take_up(self, states: list[State]) -> None:
+        """Start from all of these together, or afresh from none."""
+
+    def compacts(self) -> bool:
+        """Whether states that were merged may be merged again."""
+        return True
+
+    def compute(self) -> Tree:
+        return self.metric.compute()
+
+    def _unmasked(self, observation: Observation) -> tuple[Tree, Tree]:
+        outputs, targets, mask = observation
+        return (outputs, targets) if mask is None else (outputs[mask], targets[mask])
+
+    def _on_device(self, state: State) -> Tree:
+        return tree.map_leaves(self._host.place, as_tensors(self._host, state))
+
+
+class _TorchMetrics(Adapter):
+    """States merge by the reductions that the metric declares for its own use on many ranks."""
+
+    def update(self, observation: Observation) -> None:
+        self.metric.update(*self._unmasked(observation))
+
+    def export(self) -> State:
+        states = [each.metric_state for each in self._parts()]
+        return copy_to_host(self._host, self._name, states)
+
+    def take_up(self, states: list[State]) -> None:
+        self._host.place(self.metric).reset()
+        for part, found in zip(self._parts(), zip(*self._on_device(states))):
+            for key, reduce in part._reductions.items():
+                values = [state[key] for state in found]
+                if len(values) == 1:
+                    merged = values[0]
+                elif isinstance(values[0], list):
+                    merged = [each for value in values for each in value]
+                elif getattr(reduce, "__name__", None) == "dim_zero_cat":
+                    merged = reduce(values)
+                else:
+                    merged = (reduce or (lambda x: x))(self._host.stack(values))
+                setattr(part, key, merged)
+            part._update_count = 1
+
+    def compacts(self) -> bool:
+        return all(
+            isinstance(getattr(part, key), list) or getattr(reduce, "__name__", "") in _ASSOCIATIVE
+            for part in self._parts()
+            for key, reduce in part._reductions.items()
+        )
+
+    def compute(self) -> Tree:
+        """On this rank alone. Left to itself, the metric would wait for the others."""
+        before = [(part, part.distributed_available_fn) for part in self._parts()]
+        try:
+            for part, _ in before:
+                part.distributed_available_fn = lambda: False
+            return self.metric.compute()
+        finally:
+            for part, function in before:
+                part.distributed_available_fn = function
+
+    def _parts(self) -> list[Metric]:
+        return [part for part in self.metric.modules() if hasattr(part, "_reductions")]
+
+
+class _Keras(Adapter):
+    """Its variables add up, as they do over Keras's own replicas."""
+
+    _example: State = None  # A metric may make its variables only when it first sees a batch.
+
+    def update(self, observation: Observation) -> None:
+        outputs, targets, mask = observation
+        weights = {} if mask is None else {"sample_weight": mask}
+        self.metric.update_state(targets, outputs, **weights)
+        if self._example is None:
+            self._example = self._host.to_numpy(
+                tree.plain(tree.slice_rows((targets, outputs), slice(1)))
+            )
+
+    def export(self) -> State:
+        return {
+            "example": self._example,
+            "values": [np.array(self._fetch(v)) for v in self.metric.variables],
+        }
+
+    def take_up(self, states: list[State]) -> None:
+        if states and len(self.metric.variables) != len(states[0]["values"]):
+            self.metric.update_state(*states[0]["example"])
+        if self.metric.variables:
+            self.metric.reset_state()
+        for variable, values in zip(self.metric.variables, zip(*(s["values"] for s in states))):
+            variable.assign(np.sum(values, axis=0, dtype=values[0].dtype))
+        self._example = states[0]["example"] if states else self._example
+
+    def compute(self) -> Tree:
+        return self.metric.result()
+
+    def _fetch(self, variable: Metric) -> Tree:
+        value = getattr(variable, "value", variable)
+        return self._host.to_numpy(variable if callable(value) else value)
+
+
+class _Replayed(Adapter):
+    """Nothing says how its states merge, so it sees all the batches, which are kept, at the end."""
+
+    _seen: list[Tree]
+
+    def update(self, observation: Observation) -> None:
+        self._seen.append(tree.plain(self._unmasked(observation)))
+
+    def export(self) -> State:
+        return copy_to_host(self._host, self._name, self._seen)
+
+    def take_up(self, states: list[State]) -> None:
+        self._seen = [batch for state in states for batch in state]
+
+    def compute(self) -> Tree:
+        self.metric.reset()
+        for batch in self._seen:
+            self.metric.update(*self._on_device(batch))
+        return self.metric.compute()
+
+
+def _torchmetrics_in(metric: Metric) -> Iterator[bool]:
+    return (hasattr(part, "_reductions") for part in getattr(metric, "modules", list)())

@@ -1,0 +1,89 @@
+"""The framework's own learning-rate schedulers, stepped for each epoch or each update."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, Union
+
+from xaccel.arguments import choice
+from xaccel.callbacks.monitor import Monitor, known_mode
+from xaccel.contract.types import Optimizer
+from xaccel.errors import ConfigError
+from xaccel.optim.schedule_state import schedule_state
+from xaccel.storage import stored
+from xaccel.training.totals import EpochResult
+
+Scheduler = Any
+SchedulerEntry = Union[tuple[Scheduler, str], tuple[Scheduler, str, str]]
+
+
+class Schedulers:
+    def __init__(self, entries: Sequence[SchedulerEntry], optimizers: Sequence[Optimizer]) -> None:
+        if not isinstance(entries, (list, tuple)) or not all(map(_is_entry, entries)):
+            raise ConfigError(
+                'schedulers must be a list of (scheduler, "epoch" | "update") pairs, where each '
+                "scheduler has a step method. xaccel.schedules go to optimizers.create instead."
+            )
+        self.by_name: dict[str, Scheduler] = {}
+        self._stepped: dict[str, list[Scheduler]] = {"epoch": [], "update": []}
+        self._watching: list[tuple[Scheduler, Monitor]] = []
+        for place, (scheduler, per, *watched) in enumerate(entries):
+            kind = type(scheduler).__name__
+            choice("scheduler interval", per, self._stepped)
+            _check_optimizer(scheduler, optimizers)
+            self.by_name[stored.SCHEDULER.format(place=place, kind=kind)] = scheduler
+            if _needs_a_value(scheduler):
+                self._watching.append((scheduler, _monitor(scheduler, per, *watched)))
+            elif watched:
+                raise ConfigError(f"{kind} watches no metric. Leave out {watched[0]!r}.")
+            else:
+                self._stepped[per].append(scheduler)
+
+    @property
+    def step_each_update(self) -> bool:
+        return bool(self._stepped["update"])
+
+    def end_update(self, stepped: Sequence[Optimizer]) -> None:
+        """Each moves with its own optimizer's steps."""
+        for scheduler in self._stepped["update"]:
+            optimizer = getattr(scheduler, "optimizer", None)
+            if optimizer is None or any(optimizer is each for each in stepped):
+                scheduler.step()
+
+    def end_period(self, result: EpochResult) -> None:
+        for scheduler, monitor in self._watching:
+            scheduler.step(monitor.read(result))
+
+    def end_epoch(self) -> None:
+        for scheduler in self._stepped["epoch"]:
+            scheduler.step()
+
+
+def _monitor(scheduler: Scheduler, per: str, name: str = "loss") -> Monitor:
+    monitor = Monitor(name, mode := getattr(scheduler, "mode", "min"))
+    needed = known_mode(name) or mode
+    if per == "update" or mode != needed:
+        raise ConfigError(
+            f'{type(scheduler).__name__} is given the {name}, so it needs mode="{needed}" '
+            'and the interval "epoch". To watch another metric, name it as a third item.'
+        )
+    return monitor
+
+
+def _check_optimizer(scheduler: Scheduler, optimizers: Sequence[Optimizer]) -> None:
+    name, optimizer = type(scheduler).__name__, getattr(scheduler, "optimizer", None)
+    if optimizer is not None and not any(optimizer is each for each in optimizers):
+        raise ConfigError(f"{name} belongs to an optimizer that the runner was not given.")
+    if optimizer is not None and (state := schedule_state(optimizer)) and state.schedule:
+        raise ConfigError(f"{name}'s optimizer has a schedule already. Keep one of the two.")
+
+
+def _is_entry(entry: object) -> bool:
+    return isinstance(entry, (list, tuple)) and len(entry) in (2, 3) and hasattr(entry[0], "step")
+
+
+def _needs_a_value(scheduler: Scheduler) -> bool:
+    """Whether `step` needs an argument, as ReduceLROnPlateau's does."""
+    parameters = inspect.signature(scheduler.step).parameters.values()
+    return any(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)

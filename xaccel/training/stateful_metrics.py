@@ -1,0 +1,153 @@
+"""Metrics that keep a state, such as an AUC. Each rank updates its own, and rank 0 merges them.
+
+The user's object is only a workspace: training and each evaluation keep their states apart.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from xaccel.checkpoints.host import StateHost
+from xaccel.checkpoints.parts import copy_to_host
+from xaccel.contract.types import State, Tree
+from xaccel.errors import DataError
+from xaccel.storage import pack, unpack
+from xaccel.storage.stored import METRICS, SavedMetric
+from xaccel.storage.validation import validate
+from xaccel.training.figures import Observation
+from xaccel.training.metric_adapters import Metric, adapt
+
+_in_use: dict[int, _Tally] = {}  # By the id of the metric whose state it holds.
+
+
+class StatefulMetrics:
+    """The states of one epoch and one period of training, or of one evaluation."""
+
+    per_rank = False
+
+    def __init__(self, host: StateHost, metrics: Mapping[str, Metric]) -> None:
+        self._host = host
+        self.tallies = {name: _Tally(host, name, metric) for name, metric in metrics.items()}
+
+    def update(self, name: str, observation: Observation) -> None:
+        self.tallies[name].update(observation)
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """The scope of `update`. On leaving, the states are taken out of the user's objects."""
+        try:
+            yield
+        finally:
+            for tally in self.tallies.values():
+                tally.release()
+
+    def compute(self, scope: str) -> dict[str, Tree]:
+        """The values over all ranks of the `"epoch"` or the `"period"` so far. It ends neither."""
+        if not self.tallies:
+            return {}
+        self.gather()
+        values: dict[str, Tree] = {}
+        with self._host.ranks.failing_together(DataError):
+            for tally in self.tallies.values() if self._host.ranks.is_main else ():
+                values.update(tally.compute(scope))
+        return dict(self._host.ranks.from_main(values))
+
+    def end(self, scope: str) -> None:
+        """Start that scope afresh. Call it on every rank, straight after `compute`."""
+        for tally in self.tallies.values():
+            tally.end(scope)
+
+    def gather(self) -> None:
+        """Give rank 0 a copy of every rank's state, as `state_dict` needs."""
+        for tally in self.tallies.values():
+            tally.gather()
+
+    def state_dict(self) -> dict[str, SavedMetric]:
+        return {name: tally.state_dict() for name, tally in self.tallies.items()}
+
+    def load_state_dict(self, state: Mapping[str, SavedMetric]) -> None:
+        validate(state, dict[str, SavedMetric], repr(METRICS))
+        for name, tally in self.tallies.items():
+            if name not in state:
+                self._host.ranks.notice(f"The metric {name!r} is new, so it starts mid-epoch.")
+            tally.load(state.get(name, SavedMetric(ranks=[], earlier={"epoch": [], "period": []})))
+
+
+class _Tally:
+    """One metric. `_mine` is this rank's state since either scope ended; `_earlier` is rank 0's."""
+
+    def __init__(self, host: StateHost, name: str, metric: Metric) -> None:
+        self._host, self._name, self._adapter = host, name, adapt(host, name, metric)
+        self._mine: list[State] = []
+        self._gathered: list[list[State]] = []
+        self._earlier: dict[str, list[State]] = {"epoch": [], "period": []}
+
+    def update(self, observation: Observation) -> None:
+        if _in_use.get(id(self._adapter.metric)) is not self:
+            self._take_up(self._mine)
+            _in_use[id(self._adapter.metric)] = self
+        self._adapter.update(observation)
+
+    def release(self) -> None:
+        if _in_use.get(id(self._adapter.metric)) is self:
+            del _in_use[id(self._adapter.metric)]
+            self._mine = [self._adapter.export()]
+            self._adapter.take_up([])
+
+    def gather(self) -> None:
+        self.release()
+        ranks = self._host.ranks
+        packed = ranks.route.to_main(pack(self._mine)) if ranks.size > 1 else None
+        self._gathered = [unpack(each) for each in packed] if packed else [self._mine]
+
+    def compute(self, scope: str) -> dict[str, Tree]:
+        states = self._so_far(scope)
+        if not states:
+            return {}
+        self._take_up(states)
+        value = self._host.to_numpy(self._adapter.compute())
+        self._adapter.take_up([])
+        if isinstance(value, Mapping):
+            return {f"{self._name}/{key}": _plain(each) for key, each in value.items()}
+        return {self._name: _plain(value)}
+
+    def end(self, scope: str) -> None:
+        for each in self._earlier if self._host.ranks.is_main else ():
+            states = [] if each == scope else self._so_far(each)
+            if len(states) > 1 and self._adapter.compacts():
+                self._take_up(states)
+                states = [self._adapter.export()]
+                self._adapter.take_up([])
+            self._earlier[each] = states
+        self._mine, self._gathered = [], []
+
+    def state_dict(self) -> SavedMetric:
+        return SavedMetric(ranks=self._gathered, earlier=self._earlier)
+
+    def load(self, saved: SavedMetric) -> None:
+        self.release()
+        ranks, states = self._host.ranks, copy_to_host(self._host, self._name, saved)
+        self._gathered, self._earlier = states["ranks"], states["earlier"]
+        if len(self._gathered) == ranks.size:
+            self._mine = self._gathered[ranks.rank]
+        else:
+            self._earlier = {scope: self._so_far(scope) for scope in self._earlier}
+            self._mine, self._gathered = [], []
+
+    def _so_far(self, scope: str) -> list[State]:
+        return [*self._earlier[scope], *(state for rank in self._gathered for state in rank)]
+
+    def _take_up(self, states: list[State]) -> None:
+        if other := _in_use.get(id(self._adapter.metric)):
+            other.release()
+        self._adapter.take_up(states)
+
+
+def _plain(value: Tree) -> Tree:
+    if isinstance(value, (tuple, list)):  # A curve, say, whose parts may differ in length.
+        return [_plain(each) for each in value]
+    array = np.asarray(value)
+    return array if array.ndim else array.item()
