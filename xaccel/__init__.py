@@ -22,13 +22,13 @@ if TYPE_CHECKING:
     from xaccel.callbacks.callback import Callback
     from xaccel.callbacks.checkpointing import Checkpoints
     from xaccel.contract.capabilities import Capabilities
+    from xaccel.contract.metrics import Mean, Sum
     from xaccel.launch.spawning import spawn
     from xaccel.loading.sampler import ShardedSampler
     from xaccel.optim.factory import OptimizerFactory
     from xaccel.optim.scaler import LossScaler
     from xaccel.registry.selection import get_backend, list_backends
     from xaccel.registry.specs import BackendSpec, hookimpl
-    from xaccel.training.figures import Mean, Sum
     from xaccel.training.phases import Phase
     from xaccel.training.runner import EpochRunner
     from xaccel.training.totals import EpochResult
@@ -70,7 +70,7 @@ _HOMES = {
     "callbacks.checkpointing": "Checkpoints",
     "launch.spawning": "spawn",
     "optim.factory": "OptimizerFactory",
-    "training.figures": "Mean Sum",
+    "contract.metrics": "Mean Sum",
     "training.phases": "Phase",
     "training.runner": "EpochRunner",
     "training.totals": "EpochResult",

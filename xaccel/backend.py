@@ -16,7 +16,6 @@ from xaccel.checkpoints import objects as checkpoint
 from xaccel.checkpoints import transfer
 from xaccel.contract import tree as trees
 from xaccel.contract.capabilities import Capabilities
-from xaccel.contract.randomness import Generators, NumpyRandom, PythonRandom
 from xaccel.contract.types import (
     Array,
     Batch,
@@ -31,12 +30,13 @@ from xaccel.contract.types import (
     Tree,
 )
 from xaccel.distributed.collectives import concatenate, reduce
+from xaccel.distributed.mesh import Mesh
 from xaccel.errors import ConfigError
 from xaccel.hooks import BackendHooks, Request
 from xaccel.loading import Loader, make_loader
 from xaccel.loading.rank_split import RankSplit
 from xaccel.optim.factory import OptimizerFactory
-from xaccel.storage import HostTensor, stored
+from xaccel.storage import HostTensor
 from xaccel.training.phases import Phase
 from xaccel.training.recipe import make_recipe
 from xaccel.training.schedulers import SchedulerEntry
@@ -63,6 +63,7 @@ class Backend(BackendHooks):
         is_main: whether `rank` is 0.
         optimizers: the `OptimizerFactory`.
         ranks: for backends: what the ranks can tell each other on the host.
+        mesh: for backends: the ranks in named groups.
     """
 
     sampler_class: ClassVar[type[ShardedSampler]]
@@ -90,7 +91,7 @@ class Backend(BackendHooks):
         optimizers._on_create = functools.partial(checkpoint.note_flags, self)
         self._cluster = request.cluster
         self.ranks = self._make_ranks()
-        self._seed = 0
+        self.mesh = Mesh(world=self.ranks, data=self.ranks)
         self._warned_of_cut_graph = False
         self._warned_of_fp32 = False
         self.warn_if_rounded(self.precision)
@@ -110,10 +111,6 @@ class Backend(BackendHooks):
         """Move each array in a nested batch to the device. float64 arrives as float32."""
         heartbeat.beat()
         return trees.map_leaves(self.place, tree)
-
-    def to_numpy(self, tree: Tree) -> Tree:
-        """Copy each tensor in a nested batch to a NumPy array. A sharded one needs every rank."""
-        return trees.map_leaves(lambda x: self.fetch(x) if self.is_tensor(x) else x, tree)
 
     def barrier(self) -> None:
         """Wait for every rank."""
@@ -269,8 +266,8 @@ class Backend(BackendHooks):
             contiguous: give each rank one block of the order, for inference.
             rank: default: this process's. So with `world_size`.
         """
-        rank = self.rank if rank is None else rank
-        world_size = self.world_size if world_size is None else world_size
+        rank = self.mesh.data.rank if rank is None else rank
+        world_size = self.mesh.data.size if world_size is None else world_size
         split = RankSplit.checked(
             batch_size, global_batch_size, rank, world_size, drop_last, contiguous
         )
@@ -427,26 +424,11 @@ class Backend(BackendHooks):
         checkpoint.restore(self, checkpoint.read(self, directory, objects), objects)
         return True
 
-    def generators(self, models: Iterable[Model] = (), *, host_only: bool = False) -> Generators:
-        """For backends: the process's random generators, and those of `models`."""
-        sources = {stored.PYTHON_RANDOM: PythonRandom(), stored.NUMPY_RANDOM: NumpyRandom()}
-        sources.update(self.host_generators())
-        if not host_only:
-            sources.update(self.device_generators())
-        for place, weights in enumerate(filter(None, map(self.weights, models))):
-            for name, source in weights.generators().items():
-                sources[stored.MODEL_RANDOM.format(place=place, name=name)] = source
-        return Generators(sources)
-
     def split_random_streams(self, model: Model) -> None:
         """For backends: give each rank a random stream of its own, as training starts."""
         if self.ranks.same_random_state:
-            self.generators([model]).reseed_for_rank(self.rank)
+            self.generators([model]).reseed_for_rank(self.mesh.data.rank)
             self.ranks.same_random_state = False
-
-    def part_ranks(self, model: Model) -> None:
-        """For backends: another name for `split_random_streams`."""
-        self.split_random_streams(model)
 
     def warn_if_rounded(self, precision: str) -> None:
         """For backends: say, once, if the device computes in less than `precision`."""
@@ -472,6 +454,3 @@ class Backend(BackendHooks):
         if result.dtype != mine.dtype:  # NumPy widens to types that a device may lack.
             result = result.astype(np.float32 if result.dtype.kind == "f" else np.int64)
         return self.from_host(HostTensor(result.dtype.name, result), like)
-
-    def _resolve_seed(self, seed: int | None) -> int:
-        return self._seed if seed is None else whole("seed", seed, least=0)

@@ -7,17 +7,21 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from xaccel.arguments import choice
+from xaccel.arguments import choice, whole
+from xaccel.contract import tree as trees
 from xaccel.contract.averaging import Averaging
+from xaccel.contract.capabilities import Capabilities
 from xaccel.contract.loader_view import LoaderView
 from xaccel.contract.profiling import DeviceProfiler
-from xaccel.contract.randomness import RandomSource
+from xaccel.contract.randomness import Generators, NumpyRandom, PythonRandom, RandomSource
 from xaccel.contract.types import Array, Batch, Dataset, Indices, Model, Tensor, Tree, Variable
 from xaccel.contract.weights import Weights
 from xaccel.distributed.cluster import Cluster
+from xaccel.distributed.mesh import Mesh
 from xaccel.distributed.ranks import Ranks
 from xaccel.errors import ConfigError
-from xaccel.storage import HostTensor
+from xaccel.optim.factory import OptimizerFactory
+from xaccel.storage import HostTensor, stored
 
 
 @dataclass(frozen=True)
@@ -39,11 +43,34 @@ class Request:
 
 
 class BackendHooks(ABC):
-    """What a backend implements, besides its four classes. Scripts have no need of these."""
+    """What a backend implements, besides its four classes, and all that the core may ask of it."""
 
     name: str
+    framework: str
+    capabilities: Capabilities
+    optimizers: OptimizerFactory
     ranks: Ranks
+    mesh: Mesh
     _cluster: Cluster
+    _seed = 0
+
+    def to_numpy(self, tree: Tree) -> Tree:
+        """Copy each tensor in a nested batch to a NumPy array. A sharded one needs every rank."""
+        return trees.map_leaves(lambda x: self.fetch(x) if self.is_tensor(x) else x, tree)
+
+    def generators(self, models: Iterable[Model] = (), *, host_only: bool = False) -> Generators:
+        """The process's random generators, and those of `models`."""
+        sources = {stored.PYTHON_RANDOM: PythonRandom(), stored.NUMPY_RANDOM: NumpyRandom()}
+        sources.update(self.host_generators())
+        if not host_only:
+            sources.update(self.device_generators())
+        for place, weights in enumerate(filter(None, map(self.weights, models))):
+            for name, source in weights.generators().items():
+                sources[stored.MODEL_RANDOM.format(place=place, name=name)] = source
+        return Generators(sources)
+
+    def _resolve_seed(self, seed: int | None) -> int:
+        return self._seed if seed is None else whole("seed", seed, least=0)
 
     @abstractmethod
     def is_tensor(self, value: object) -> bool:
@@ -144,7 +171,7 @@ class BackendHooks(ABC):
         Here and in `iterate_in_worker`, the host's generators are seeded for this loader, epoch and
         rank. A framework that gives its workers seeds takes them from there.
         """
-        from xaccel.loading import worker_pool
+        from xaccel.distributed import worker_pool
 
         return worker_pool.map_in_workers(function, jobs, workers, prefetch, self.prepare_worker)
 
@@ -152,12 +179,16 @@ class BackendHooks(ABC):
         self, start: Callable[[], Iterator[Tree]], prefetch: int
     ) -> Iterator[Tree]:
         """The items of `start()`, read ahead by one worker: by default, a forked process."""
-        from xaccel.loading import worker_pool
+        from xaccel.distributed import worker_pool
 
         return worker_pool.iterate_in_worker(start, prefetch, self.prepare_worker)
 
     def prepare_worker(self) -> None:  # noqa: B027
         """Called first in each default worker, to guard what does not survive a fork."""
+
+    def take_peak_memory(self) -> int | None:
+        """The most bytes in use on the device since the last call, if it keeps count."""
+        return None
 
     def find_non_finite(self, tensors: list[Tensor]) -> list[int]:
         """The places of those that hold a NaN or an infinity. By default, found on the host."""

@@ -3,8 +3,11 @@
 from xaccel.arguments import choice, flag, path, positive, whole
 from xaccel.checkpoints.transfer import open_weights
 from xaccel.contract import tree
+from xaccel.contract.arithmetic import Arithmetic, Probabilities
 from xaccel.contract.averaging import Averaging
+from xaccel.contract.engine import Engine, WindowItem
 from xaccel.contract.loader_view import LoaderView
+from xaccel.contract.metrics import Average, Metrics, MetricValue, Observation
 from xaccel.contract.profiling import DeviceProfiler, mark
 from xaccel.contract.randomness import RandomSource
 from xaccel.contract.types import (
@@ -30,6 +33,7 @@ from xaccel.diagnostics.porting import Finding, Findings, report_at_exit
 from xaccel.distributed.cluster import Cluster
 from xaccel.distributed.connections import free_endpoint, host_ranks
 from xaccel.distributed.hangs.watch import collective_timeout, watch_worker
+from xaccel.distributed.mesh import Mesh
 from xaccel.distributed.ranks import Ranks
 from xaccel.heartbeat import beat as note_progress
 from xaccel.hooks import Request
@@ -50,9 +54,6 @@ from xaccel.optim.hyperparameters import initial_slots
 from xaccel.registry.specs import API_VERSION, Probe
 from xaccel.storage import HostSlice, HostTensor
 from xaccel.storage.slices import LazyTensor
-from xaccel.training.arithmetic import Arithmetic, Probabilities
-from xaccel.training.engine import Engine, WindowItem
-from xaccel.training.figures import Average, Figure, Figures, Observation
 from xaccel.training.objective import Objective
 from xaccel.training.recipe import Recipe, wrong_framework
 
@@ -67,8 +68,6 @@ __all__ = [
     "Culprit",
     "DeviceProfiler",
     "Engine",
-    "Figure",
-    "Figures",
     "Finding",
     "Findings",
     "GradientWatcher",
@@ -77,6 +76,9 @@ __all__ = [
     "HostTensor",
     "LazyTensor",
     "LoaderView",
+    "Mesh",
+    "MetricValue",
+    "Metrics",
     "Model",
     "ModuleOutput",
     "Objective",

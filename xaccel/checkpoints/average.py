@@ -10,11 +10,11 @@ import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from xaccel.checkpoints.host import StateHost
 from xaccel.checkpoints.start import start_of
 from xaccel.contract.averaging import Averaging
 from xaccel.contract.types import Model, Optimizer, Tensor, Variable
 from xaccel.errors import CheckpointError, ConfigError
+from xaccel.hooks import BackendHooks
 from xaccel.storage import HostTensor
 
 _live: weakref.WeakValueDictionary[int, WeightAverage] = weakref.WeakValueDictionary()
@@ -27,7 +27,9 @@ def average_of(model: Model) -> WeightAverage | None:
 class WeightAverage:
     """Every rank keeps its own, and they agree because their weights do."""
 
-    def __init__(self, host: StateHost, model: Model, averaging: Averaging, decay: float) -> None:
+    def __init__(
+        self, host: BackendHooks, model: Model, averaging: Averaging, decay: float
+    ) -> None:
         self.model = model
         _live[id(model)] = self
         self._host, self._averaging, self._rate = host, averaging, 1 - decay

@@ -9,8 +9,8 @@ from typing import Protocol, cast
 
 from xaccel.checkpoints import objects
 from xaccel.checkpoints.average import WeightAverage
-from xaccel.checkpoints.host import StateHost
 from xaccel.errors import CheckpointError
+from xaccel.hooks import BackendHooks
 from xaccel.storage import Snapshot, stored
 from xaccel.storage.validation import validate
 
@@ -36,7 +36,7 @@ class RunCheckpoint:
 
     def __init__(
         self,
-        host: StateHost,
+        host: BackendHooks,
         required: Mapping[str, object],
         optional: Mapping[str, object],
         run: Run,

@@ -6,14 +6,14 @@ import hashlib
 from collections.abc import Mapping
 
 from xaccel.checkpoints.start import Start
-from xaccel.contract.ops import TensorOps
 from xaccel.contract.types import Tensor
 from xaccel.contract.weights import Weights
+from xaccel.hooks import BackendHooks
 from xaccel.storage.stored import SavedChecksum
 from xaccel.storage.tensors import chunks
 
 
-def left_out(ops: TensorOps, weights: Weights, start: Start) -> dict[str, SavedChecksum]:
+def left_out(ops: BackendHooks, weights: Weights, start: Start) -> dict[str, SavedChecksum]:
     """The weights that were frozen at the start, are frozen now, and still hold what they did.
 
     A weight that a callback averages into is frozen and yet changes, so the device compares them.
@@ -29,7 +29,7 @@ def left_out(ops: TensorOps, weights: Weights, start: Start) -> dict[str, SavedC
 
 
 def first_mismatch(
-    ops: TensorOps, weights: Weights, saved: Mapping[str, SavedChecksum]
+    ops: BackendHooks, weights: Weights, saved: Mapping[str, SavedChecksum]
 ) -> str | None:
     """The key of the first weight that is not the one that was left out."""
     tensors = weights.tensors()
@@ -39,7 +39,7 @@ def first_mismatch(
     return next(unlike, None)
 
 
-def checksum(ops: TensorOps, tensor: Tensor) -> SavedChecksum:
+def checksum(ops: BackendHooks, tensor: Tensor) -> SavedChecksum:
     copy, digest = ops.to_host(ops.unsharded(tensor)), hashlib.sha256()
     for chunk in chunks(copy.array):
         digest.update(chunk.data)

@@ -11,12 +11,12 @@ from typing import cast
 from xaccel.checkpoints import optimizer_modes as modes
 from xaccel.checkpoints import start, transfer
 from xaccel.checkpoints.average import WeightAverage, average_of
-from xaccel.checkpoints.host import StateHost
 from xaccel.checkpoints.optimizer_part import OptimizerPart, must_be_finite
 from xaccel.checkpoints.parts import ModelPart, StatePart
 from xaccel.checkpoints.rank_state import add_what_differs, collect, own_state
 from xaccel.contract.types import State
 from xaccel.errors import CheckpointError, ConfigError
+from xaccel.hooks import BackendHooks
 from xaccel.storage import Snapshot, stored, validation
 from xaccel.storage.overlays import with_whole_models
 from xaccel.storage.stored import SavedChecksum, SavedRank, SavedState
@@ -27,7 +27,7 @@ LeftOut = dict[str, dict[str, SavedChecksum]]
 class Parts:
     """The objects, sorted by kind."""
 
-    def __init__(self, host: StateHost, objects: Mapping[str, object]) -> None:
+    def __init__(self, host: BackendHooks, objects: Mapping[str, object]) -> None:
         if not isinstance(objects, Mapping) or not all(isinstance(key, str) for key in objects):
             raise ConfigError('objects must be a dict by name, such as {"model": model}.')
         self._host = host
@@ -67,21 +67,21 @@ class Parts:
         }
 
 
-def note_start(host: StateHost, objects: Mapping[str, object], *, again: bool) -> None:
+def note_start(host: BackendHooks, objects: Mapping[str, object], *, again: bool) -> None:
     """Remember the models among `objects` as they are before training or loading changes them."""
     for thing in objects.values() if isinstance(objects, Mapping) else ():
         if weights := host.weights(thing):
             start.note_start(host, thing, weights, again=again)
 
 
-def note_flags(host: StateHost, params: object) -> None:
+def note_flags(host: BackendHooks, params: object) -> None:
     """Remember the flags of any model among what an optimizer is being made for."""
     for thing in params if isinstance(params, (list, tuple)) else [params]:
         if weights := host.weights(thing):
             start.note_flags(thing, weights)
 
 
-def capture(host: StateHost, objects: Mapping[str, object], *, frozen: bool = True) -> Snapshot:
+def capture(host: BackendHooks, objects: Mapping[str, object], *, frozen: bool = True) -> Snapshot:
     """A copy of the objects' state on the main rank's host. Another rank's has only its slices.
 
     Without `frozen`, the weights that have never changed are left out.
@@ -114,7 +114,7 @@ def state_of(snapshot: Snapshot) -> SavedState:
     return cast(SavedState, snapshot.state)
 
 
-def _capture_shared(host: StateHost, parts: Parts, left_out: LeftOut) -> Snapshot:
+def _capture_shared(host: BackendHooks, parts: Parts, left_out: LeftOut) -> Snapshot:
     averages = {name: average.capture() for name, average in parts.averages.items()}
     for key in {key for average in averages.values() for key in average} if left_out else ():
         # A weight that has an average has been trainable, even if it never changed.
@@ -150,11 +150,11 @@ def _capture_shared(host: StateHost, parts: Parts, left_out: LeftOut) -> Snapsho
     )
 
 
-def save(host: StateHost, directory: Path, objects: Mapping[str, object]) -> None:
+def save(host: BackendHooks, directory: Path, objects: Mapping[str, object]) -> None:
     transfer.write(host.ranks, directory, capture(host, objects))
 
 
-def read(host: StateHost, directory: Path, objects: Mapping[str, object]) -> Snapshot:
+def read(host: BackendHooks, directory: Path, objects: Mapping[str, object]) -> Snapshot:
     """The checkpoint for `objects`. If they are sharded, no rank may hold all of it."""
     with host.ranks.failing_together(CheckpointError):
         sharded = Parts(host, objects).shard_count() > 0
@@ -173,7 +173,10 @@ def validated(snapshot: Snapshot) -> SavedState:
 
 
 def restore(
-    host: StateHost, snapshot: Snapshot, objects: Mapping[str, object], notices: Sequence[str] = ()
+    host: BackendHooks,
+    snapshot: Snapshot,
+    objects: Mapping[str, object],
+    notices: Sequence[str] = (),
 ) -> None:
     """Load a checkpoint into `objects`. If it does not fit on any rank, none of them changes."""
     said = list(notices)
@@ -219,13 +222,13 @@ def restore(
 
 
 def _restore_random(
-    host: StateHost, parts: Parts, state: SavedState, world_size: int, saved: Mapping[str, State]
+    host: BackendHooks, parts: Parts, state: SavedState, world_size: int, saved: Mapping[str, State]
 ) -> list[str]:
     generators = parts.generators
     generators.set_state(saved)
     host.ranks.same_random_state = state["draw_alike"]
     if host.ranks.rank >= world_size or generators.sources.keys() - saved.keys():
-        generators.reseed_for_rank(0 if state["draw_alike"] else host.ranks.rank)
+        generators.reseed_for_rank(0 if state["draw_alike"] else host.mesh.data.rank)
     if state["backend"] != host.name:
         return [
             f"The device's random state cannot carry over from {state['backend']} to "

@@ -12,22 +12,14 @@ import dataclasses
 import hashlib
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple, Optional, Protocol
+from typing import NamedTuple, Optional
 
-from xaccel.contract.ops import TensorOps
-from xaccel.contract.types import Optimizer, Settings, State, Tensor, Variable
-from xaccel.optim.factory import OptimizerFactory, OptimizerState
+from xaccel.contract.types import Optimizer, Settings, State, Variable
+from xaccel.hooks import BackendHooks
+from xaccel.optim.factory import OptimizerState
 from xaccel.storage import HostTensor, stored
 from xaccel.storage.stored import SavedParameter
 from xaccel.storage.validation import validate
-
-
-class ModeHost(TensorOps, Protocol):
-    """Every `Backend` is one. `xaccel.hooks` describes the methods."""
-
-    optimizers: OptimizerFactory
-
-    def assign(self, parameter: Variable, value: Tensor) -> None: ...
 
 
 class _Kept(NamedTuple):
@@ -44,7 +36,7 @@ _evaluating: dict[Optimizer, bool] = {}
 
 
 @contextlib.contextmanager
-def training(host: ModeHost, optimizers: Sequence[Optimizer]) -> Iterator[None]:
+def training(host: BackendHooks, optimizers: Sequence[Optimizer]) -> Iterator[None]:
     """Training mode inside, and evaluation mode afterwards."""
     try:
         for optimizer in _with_modes(optimizers):
@@ -54,13 +46,13 @@ def training(host: ModeHost, optimizers: Sequence[Optimizer]) -> Iterator[None]:
         stop_training(host, optimizers)
 
 
-def stop_training(host: ModeHost, optimizers: Iterable[Optimizer]) -> None:
+def stop_training(host: BackendHooks, optimizers: Iterable[Optimizer]) -> None:
     for optimizer in _with_modes(optimizers):
         _stop_training(host, optimizer)
 
 
 @contextlib.contextmanager
-def evaluating(host: ModeHost, optimizers: Iterable[Optimizer]) -> Iterator[None]:
+def evaluating(host: BackendHooks, optimizers: Iterable[Optimizer]) -> Iterator[None]:
     """Evaluation mode inside, and afterwards the mode that each had."""
     outermost = [each for each in _with_modes(optimizers) if each not in _evaluating]
     try:
@@ -75,7 +67,7 @@ def evaluating(host: ModeHost, optimizers: Iterable[Optimizer]) -> Iterator[None
 
 @contextlib.contextmanager
 def saving(
-    host: ModeHost, optimizers: Sequence[Optimizer], parameters: Collection[int]
+    host: BackendHooks, optimizers: Sequence[Optimizer], parameters: Collection[int]
 ) -> Iterator[None]:
     """The scope in which all ranks save `optimizers`, and the parameters with these ids.
 
@@ -87,7 +79,7 @@ def saving(
         yield
 
 
-def export_state(host: ModeHost, optimizer: Optimizer) -> OptimizerState:
+def export_state(host: BackendHooks, optimizer: Optimizer) -> OptimizerState:
     """The optimizer's state, with the training weights as one more slot."""
     state = host.optimizers.export_state(optimizer)
     if not _with_modes([optimizer]):
@@ -114,7 +106,7 @@ class SavedMode:
         for each in self._values:
             validate(each, Optional[tuple[HostTensor, bytes]], repr(stored.TRAINING_VALUE))
 
-    def restore(self, host: ModeHost, optimizer: Optimizer) -> None:
+    def restore(self, host: BackendHooks, optimizer: Optimizer) -> None:
         """Call it once the weights and the optimizer's own state are loaded."""
         if not _with_modes([optimizer]):
             return
@@ -134,7 +126,7 @@ class SavedMode:
             _start_training(host, optimizer)
 
 
-def _start_training(host: ModeHost, optimizer: Optimizer) -> None:
+def _start_training(host: BackendHooks, optimizer: Optimizer) -> None:
     kept = _kept.get(optimizer, {})
     pairs = [(p, kept[id(p)]) for p in _parameters(host, optimizer) if id(p) in kept]
     # Whatever has changed a weight since, such as a callback, has the last word.
@@ -145,7 +137,7 @@ def _start_training(host: ModeHost, optimizer: Optimizer) -> None:
     _kept[optimizer] = {}
 
 
-def _stop_training(host: ModeHost, optimizer: Optimizer) -> bool:
+def _stop_training(host: BackendHooks, optimizer: Optimizer) -> bool:
     """Return whether `eval()` changed anything. There is no common way to ask for the mode."""
     before, flags = _copies(host, optimizer), _flags(host, optimizer)
     optimizer.eval()
@@ -164,11 +156,11 @@ def _with_modes(things: Iterable[object]) -> list[Optimizer]:
     ]
 
 
-def _parameters(host: ModeHost, optimizer: Optimizer) -> list[Variable]:
+def _parameters(host: BackendHooks, optimizer: Optimizer) -> list[Variable]:
     return [parameter for group in host.optimizers.parameters(optimizer) for parameter in group]
 
 
-def _copies(host: ModeHost, optimizer: Optimizer) -> list[tuple[Variable, HostTensor]]:
+def _copies(host: BackendHooks, optimizer: Optimizer) -> list[tuple[Variable, HostTensor]]:
     """Of the parameters that a switch may move: not a frozen one that was never trained."""
     pairs = zip(_parameters(host, optimizer), host.optimizers.export_state(optimizer).slots)
     movable = [p for p, slots in pairs if slots or getattr(p, "requires_grad", True)]
@@ -182,12 +174,12 @@ def _has_shape(parameter: Variable) -> bool:
         return False
 
 
-def _flags(host: ModeHost, optimizer: Optimizer) -> list[State]:
+def _flags(host: BackendHooks, optimizer: Optimizer) -> list[State]:
     places = [vars(optimizer), *host.optimizers.export_state(optimizer).settings]
     return [{k: v for k, v in each.items() if isinstance(v, (bool, str))} for each in places]
 
 
-def _digest(host: ModeHost, parameter: Variable) -> bytes:
+def _digest(host: BackendHooks, parameter: Variable) -> bytes:
     return _digest_of(host.to_host(parameter))
 
 

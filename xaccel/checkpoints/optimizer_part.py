@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 from typing import cast
 
 from xaccel.checkpoints import optimizer_modes as modes
-from xaccel.checkpoints.host import StateHost
 from xaccel.checkpoints.parts import as_tensors, copy_to_host
 from xaccel.contract.types import Optimizer, State, Variable
 from xaccel.errors import CheckpointError
+from xaccel.hooks import BackendHooks
 from xaccel.optim.factory import OptimizerState
 from xaccel.optim.hyperparameters import DEFAULTS, initial_slots
 from xaccel.optim.schedule_state import schedule_state
@@ -26,7 +26,7 @@ class OptimizerPart:
     """
 
     def __init__(
-        self, host: StateHost, name: str, optimizer: Optimizer, named: dict[str, Variable]
+        self, host: BackendHooks, name: str, optimizer: Optimizer, named: dict[str, Variable]
     ) -> None:
         self._host = host
         self._name = name

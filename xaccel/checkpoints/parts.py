@@ -10,28 +10,28 @@ from contextlib import ExitStack
 from typing import Any
 
 from xaccel.checkpoints import frozen
-from xaccel.checkpoints.host import StateHost
 from xaccel.checkpoints.start import start_of
 from xaccel.contract.types import Model, State, Variable
 from xaccel.contract.weights import Weights
 from xaccel.errors import CheckpointError, ConfigError
+from xaccel.hooks import BackendHooks
 from xaccel.storage import HostTensor, copy_for_saving, map_tensors, stored
 from xaccel.storage.stored import SavedChecksum, SavedFlags
 from xaccel.storage.validation import validate_like
 
 
-def copy_to_host(host: StateHost, name: str, state: State) -> State:
+def copy_to_host(host: BackendHooks, name: str, state: State) -> State:
     """A copy of `state` that later training does not reach."""
     copy = copy_for_saving({name: state}, lambda x: host.to_host(x) if host.is_tensor(x) else None)
     return copy[name]
 
 
-def as_tensors(host: StateHost, state: State) -> State:
+def as_tensors(host: BackendHooks, state: State) -> State:
     return map_tensors(state, lambda saved: host.from_host(saved, None))
 
 
 class ModelPart:
-    def __init__(self, host: StateHost, name: str, model: Model, weights: Weights) -> None:
+    def __init__(self, host: BackendHooks, name: str, model: Model, weights: Weights) -> None:
         self._host = host
         self._name = name
         self.weights = weights
@@ -156,7 +156,7 @@ class ModelPart:
 class StatePart:
     """Only the object itself can tell whether a state fits, so its loading can be undone."""
 
-    def __init__(self, host: StateHost, name: str, thing: Any) -> None:
+    def __init__(self, host: BackendHooks, name: str, thing: Any) -> None:
         if not (hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")):
             raise ConfigError(
                 f"{name!r} cannot be saved: {type(thing).__name__} is not a model or an optimizer "

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from xaccel.contract.ops import TensorOps
 from xaccel.contract.types import Model, Tensor
 from xaccel.contract.weights import Weights
+from xaccel.hooks import BackendHooks
 from xaccel.storage.stored import SavedChecksum, SavedFlags
 
 
@@ -66,7 +66,7 @@ def note_flags(model: Model, weights: Weights) -> None:
         _first_flags[id(model)] = _off(weights)
 
 
-def note_start(ops: TensorOps, model: Model, weights: Weights, *, again: bool) -> None:
+def note_start(ops: BackendHooks, model: Model, weights: Weights, *, again: bool) -> None:
     """Remember the model as it is now, unless it is known already and this is not a new run."""
     if id(model) not in _starts:
         weakref.finalize(model, _starts.pop, id(model))
@@ -87,7 +87,7 @@ def note_start(ops: TensorOps, model: Model, weights: Weights, *, again: bool) -
     )
 
 
-def has_nan(ops: TensorOps, tensor: Tensor) -> bool:
+def has_nan(ops: BackendHooks, tensor: Tensor) -> bool:
     """Of a sharded tensor, only this rank's rows count."""
     return bool(np.isnan(ops.to_numpy(ops.own_rows(tensor))).any())
 

@@ -8,6 +8,12 @@ from xaccel.arguments import choice
 from xaccel.errors import ConfigError
 
 PRECISIONS = ("fp32", "bf16", "fp16")
+FEATURES = {
+    "compile_update": 'compile="update"',
+    "find_culprit": "way to name the module in which a NaN began",
+    "record": "way to record a run",
+}
+"""The optional features, each with the words by which an error names it."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,7 @@ class Capabilities:
         compiles: whether the runner takes `compile=True`.
         collectives: False for a device that cannot train in several processes.
         float32_products: False if, in fp32, matrix products and convolutions round to float16.
+        lacks: the optional features that it does not have, by their names in `FEATURES`.
     """
 
     accelerator: bool
@@ -31,6 +38,7 @@ class Capabilities:
     compiles: bool = True
     collectives: bool = True
     float32_products: bool = True
+    lacks: frozenset[str] = frozenset()
 
     def resolve(self, precision: str) -> str:
         """The precision that a request means here. One that the device lacks is an error."""

@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xaccel.contract.ops import TensorOps
 from xaccel.contract.types import Array, Tensor
 from xaccel.contract.watching import ModuleOutput
 from xaccel.diagnostics import sketches
@@ -23,6 +22,7 @@ from xaccel.diagnostics.record import Rows
 from xaccel.diagnostics.sketches import PROJECTIONS
 from xaccel.diagnostics.tally import Tally
 from xaccel.distributed.ranks import Ranks
+from xaccel.hooks import BackendHooks
 
 LATER_CALLS = " (later calls)"
 """Ends the name under which a module's calls after its first in a batch are kept together."""
@@ -70,7 +70,7 @@ class Counts(NamedTuple):
 class OutputStatistics:
     """Accumulates the statistics of the modules' outputs over one update's batches."""
 
-    def __init__(self, ops: TensorOps) -> None:
+    def __init__(self, ops: BackendHooks) -> None:
         self._ops = ops
         self._tally = Tally(6 + 2 * _COLUMNS + _WEIGHTED)
         self._sources: dict[str, str | None] = {}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from xaccel.contract.ops import TensorOps
 from xaccel.contract.types import Array, Tensor, Variable
 from xaccel.contract.weights import Weights
 from xaccel.diagnostics import sketches
@@ -12,12 +11,13 @@ from xaccel.diagnostics.record import Rows
 from xaccel.diagnostics.sketches import PROJECTIONS
 from xaccel.diagnostics.tally import Tally
 from xaccel.distributed.ranks import Ranks
+from xaccel.hooks import BackendHooks
 
 
 class ParameterStatistics:
     """Call `before_step`, `take_gradients` and `after_step` for each step of the optimizers."""
 
-    def __init__(self, ops: TensorOps, ranks: Ranks, weights: Weights) -> None:
+    def __init__(self, ops: BackendHooks, ranks: Ranks, weights: Weights) -> None:
         self._ops, self._ranks, self._weights = ops, ranks, weights
         self._before: Rows = {}
         self._gradients: Rows = {}

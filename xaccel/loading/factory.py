@@ -8,8 +8,8 @@ from xaccel.arguments import choice, flag, whole
 from xaccel.contract import tree
 from xaccel.contract.types import Batch, Dataset, Indices, Sample
 from xaccel.errors import ConfigError, DataError
+from xaccel.hooks import BackendHooks
 from xaccel.loading.collate import Collate
-from xaccel.loading.host import LoaderHost
 from xaccel.loading.indexed import IndexedLoader
 from xaccel.loading.keras_sequence import SequenceLoader, holds_batches, is_sequence
 from xaccel.loading.loader import Loader
@@ -20,7 +20,7 @@ from xaccel.loading.streams import Sharing, StreamLoader
 
 
 def make_loader(
-    host: LoaderHost,
+    host: BackendHooks,
     data: Dataset,
     *,
     batch_size: int | None,
@@ -36,7 +36,9 @@ def make_loader(
     resume: str,
 ) -> Loader:
     """See `Backend.loader`."""
-    rank, world_size = (host.ranks.rank, host.ranks.size) if flag("shard", shard) else (0, 1)
+    rank, world_size = (
+        (host.mesh.data.rank, host.mesh.data.size) if flag("shard", shard) else (0, 1)
+    )
     split = RankSplit.checked(batch_size, global_batch_size, rank, world_size, drop_last)
     workers, prefetch = whole("workers", workers, least=0), whole("prefetch", prefetch, least=0)
     choice("resume", resume, ("auto", "state", "replay"))
@@ -95,7 +97,7 @@ def make_loader(
     )
 
 
-def as_loader(host: LoaderHost, batches: Batch) -> Loader:
+def as_loader(host: BackendHooks, batches: Batch) -> Loader:
     """A loader over whatever the runner was given, which holds this rank's batches as they are."""
     if isinstance(batches, Loader):
         return batches
@@ -113,7 +115,7 @@ def as_loader(host: LoaderHost, batches: Batch) -> Loader:
 
 
 def _reader_for(
-    host: LoaderHost, data: Dataset, collate: Callable[[list[Sample]], Batch] | None
+    host: BackendHooks, data: Dataset, collate: Callable[[list[Sample]], Batch] | None
 ) -> Reader | None:
     """The reader for data with a length and an index, or None for a stream."""
     indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")

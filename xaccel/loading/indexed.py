@@ -11,7 +11,7 @@ import numpy as np
 from xaccel.contract.randomness import derive_seed
 from xaccel.contract.types import Batch, Indices, State
 from xaccel.errors import DataError
-from xaccel.loading.host import LoaderHost
+from xaccel.hooks import BackendHooks
 from xaccel.loading.loader import Cursor, Loader, Purpose, mismatch, same_data_error
 from xaccel.loading.order import Permutation
 from xaccel.loading.rank_split import RankSplit
@@ -25,7 +25,7 @@ class IndexedLoader(Loader):
 
     def __init__(
         self,
-        host: LoaderHost,
+        host: BackendHooks,
         reader: Reader,
         split: RankSplit,
         *,
@@ -43,7 +43,7 @@ class IndexedLoader(Loader):
         self._order = order
         self._workers = workers
         self._chosen: dict[int, Indices] = {}
-        self.equal_lengths = split.world_size == host.ranks.size
+        self.equal_lengths = split.world_size == host.mesh.data.size
         self._in_memory = isinstance(reader, ArrayReader)
         self.reads_ahead_safely = self._in_memory or reader.copies or workers > 0
         if order is None:
@@ -57,7 +57,7 @@ class IndexedLoader(Loader):
         epoch, position, split = start.epoch, start.position, self._split
         if purpose in ("own loop", "train"):
             self._reader.set_epoch(epoch)
-        if purpose != "own loop" and self._host.ranks.size > 1:
+        if purpose != "own loop" and self._host.mesh.data.size > 1:
             self._compare_ranks(epoch)
         if purpose == "predict":  # Every row, in order.
             size, split = self._reader.size, dataclasses.replace(split, drop_last=False)
@@ -70,7 +70,7 @@ class IndexedLoader(Loader):
         jobs: Iterator[Job] = ((each, seed + span.start) for each, span in zip(rows, seeded))
         if self._workers:
             host = self._host
-            with host.generators(host_only=True).seeded(seed, host.ranks.rank, "workers"):
+            with host.generators(host_only=True).seeded(seed, host.mesh.data.rank, "workers"):
                 batches = host.map_in_workers(self._reader, jobs, self._workers, self._prefetch)
         else:
             batches = map(self._reader, jobs)
@@ -142,7 +142,7 @@ class IndexedLoader(Loader):
                 raise same_data_error("Leave out shard=False, which is for your own loop.")
             return
         mine = f"{self._reader.size} samples, {self._name_order(epoch)}, {self._split.batch}"
-        if unlike := self._host.ranks.first_unlike(mine):
+        if unlike := self._host.mesh.data.first_unlike(mine):
             rank, theirs = unlike
             raise DataError(
                 f"The ranks' loaders differ: this one has {mine} a batch, and rank {rank} has "

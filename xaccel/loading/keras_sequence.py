@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from xaccel.contract.randomness import derive_seed
 from xaccel.contract.types import Batch, Dataset
 from xaccel.errors import ConfigError
+from xaccel.hooks import BackendHooks
 from xaccel.keras.layout import extends_keras, overrides
-from xaccel.loading.host import LoaderHost
 from xaccel.loading.loader import Cursor, Purpose
 from xaccel.loading.streams import StreamLoader
 
@@ -24,7 +24,7 @@ def is_sequence(data: object) -> bool:
     return extends_keras(data, "Sequence", "PyDataset")
 
 
-def holds_batches(host: LoaderHost, data: Dataset, has_batch_size: bool, reorders: bool) -> bool:
+def holds_batches(host: BackendHooks, data: Dataset, has_batch_size: bool, reorders: bool) -> bool:
     """Whether `backend.loader` should read `data` as a `Sequence` of batches."""
     if not is_sequence(data):
         return False

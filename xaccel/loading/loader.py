@@ -17,7 +17,7 @@ from xaccel.contract import tree
 from xaccel.contract.types import Batch, Indices, State, Tree
 from xaccel.distributed import restarts
 from xaccel.errors import CheckpointError, ConfigError, DataError
-from xaccel.loading.host import LoaderHost
+from xaccel.hooks import BackendHooks
 from xaccel.storage.stored import SavedStream
 from xaccel.storage.validation import validate_loader
 
@@ -61,7 +61,7 @@ class Loader(ABC):
     """Whether one pass over the data affects another."""
     _in_memory = False  # Whether reading ahead costs nothing, and has no side effect.
 
-    def __init__(self, host: LoaderHost, prefetch: int) -> None:
+    def __init__(self, host: BackendHooks, prefetch: int) -> None:
         self._host = host
         self._prefetch = prefetch
         self._start = self._cursor = Cursor(0)
@@ -187,7 +187,7 @@ class Loader(ABC):
         return digest.hexdigest()
 
     def _all_ranks_have(self, value: Tree) -> bool:
-        return self._host.ranks.first_unlike(self._fingerprint(value)) is None
+        return self._host.mesh.data.first_unlike(self._fingerprint(value)) is None
 
     @abstractmethod
     def _read(self, start: Cursor, purpose: Purpose) -> Iterator[tuple[Batch, Cursor]]:

@@ -12,8 +12,8 @@ from xaccel import heartbeat
 from xaccel.contract import tree
 from xaccel.contract.types import Batch, Indices, Sample, State, Tree
 from xaccel.errors import ConfigError, DataError
+from xaccel.hooks import BackendHooks
 from xaccel.loading.batch_size import measure
-from xaccel.loading.host import LoaderHost
 from xaccel.loading.loader import Cursor, Loader, Purpose, mismatch, same_data_error
 from xaccel.loading.rank_split import RankSplit
 from xaccel.loading.stream_reader import StreamReader
@@ -32,7 +32,7 @@ class Sharing(enum.Enum):
 class StreamLoader(Loader):
     def __init__(
         self,
-        host: LoaderHost,
+        host: BackendHooks,
         reader: StreamReader,
         sharing: Sharing,
         *,
@@ -45,12 +45,12 @@ class StreamLoader(Loader):
         self._reader = reader
         self._view = reader.view
         self._sharing = sharing
-        self._stream = 0 if self._shared else host.ranks.rank  # One stream needs one worker seed.
+        self._stream = 0 if self._shared else host.mesh.data.rank  # It seeds the worker.
         self._workers = workers
         self._in_memory = type(reader.data) in (list, tuple)
-        self.exact_length = self._in_memory or self._view.order(host.ranks.size) is not None
+        self.exact_length = self._in_memory or self._view.order(host.mesh.data.size) is not None
         self.reads_ahead_safely = self._in_memory
-        self._rows = RankSplit(1, host.ranks.rank, host.ranks.size)
+        self._rows = RankSplit(1, host.mesh.data.rank, host.mesh.data.size)
         self._say_once = functools.cache(host.ranks.notice)
 
     @property
@@ -68,18 +68,18 @@ class StreamLoader(Loader):
         return super().empty_error()
 
     def check_for_evaluation(self) -> None:
-        if self._host.ranks.size == 1 and self._length() == 0:
+        if self._host.mesh.data.size == 1 and self._length() == 0:
             raise self.empty_error()
         if self._view.padding():
             raise ConfigError(self._padding_message())
 
     def check_end(self, cursor: Cursor) -> None:
-        if self._shared and self._host.ranks.first_unlike(cursor.position):
-            lengths = self._host.ranks.share(cursor.position)
+        if self._shared and self._host.mesh.data.first_unlike(cursor.position):
+            lengths = self._host.mesh.data.share(cursor.position)
             raise _unlike_streams(f"they have the lengths {lengths}")
 
     def full_pass(self, purpose: Purpose) -> Iterator[tuple[Batch, Cursor]]:
-        if self._in_memory and self._host.ranks.size == 1 and self._reader.seed is None:
+        if self._in_memory and self._host.mesh.data.size == 1 and self._reader.seed is None:
             # A list of batches has no state or place to keep, and no other rank's to compare with.
             batches = self._host.deliver(heartbeat.steps(self._reader.data), self._prefetch)
             return zip(batches, itertools.repeat(Cursor(0)))
@@ -87,7 +87,7 @@ class StreamLoader(Loader):
 
     def indices(self) -> Indices | None:
         indices = self._view.indices()
-        return None if self._shared and self._host.ranks.size > 1 else indices
+        return None if self._shared and self._host.mesh.data.size > 1 else indices
 
     def _read(self, start: Cursor, purpose: Purpose) -> Iterator[tuple[Batch, Cursor]]:
         host, reader = self._host, self._reader
@@ -98,12 +98,12 @@ class StreamLoader(Loader):
             )
         read = functools.partial(reader.read, start, purpose in ("own loop", "train"))
         pieces = self._in_worker(read, start.epoch) if self._workers else read()
-        if purpose != "own loop" and host.ranks.size > 1:
+        if purpose != "own loop" and host.mesh.data.size > 1:
             ahead = list(itertools.islice(pieces, 1))
             self._compare_ranks([first for _, first, _ in ahead], purpose)
             pieces = itertools.chain(ahead, pieces)
         length = self._length()
-        cut = self._shared and not reader.split and host.ranks.size > 1
+        cut = self._shared and not reader.split and host.mesh.data.size > 1
         for batch, _, (epoch, position, _, samples, stream) in pieces:
             left = None if length is None else length - position
             if cut:
@@ -174,10 +174,10 @@ class StreamLoader(Loader):
         return {
             "stream": cursor.stream or self._reader.state(),
             "length": self._length(),
-            "order": self._view.order(self._host.ranks.size),
+            "order": self._view.order(self._host.mesh.data.size),
             "seed": self._reader.seed,
             "global_batch_size": split and split.batch,
-            "separate_streams": 1 if self._shared else self._host.ranks.size,
+            "separate_streams": 1 if self._shared else self._host.mesh.data.size,
         }
 
     def _resume(self, cursor: Cursor, state: Mapping[str, State]) -> Cursor:
@@ -191,11 +191,11 @@ class StreamLoader(Loader):
             if reader.stateful != (state["stream"]["state"] is not None) and not replays:
                 raise mismatch("having a state_dict", not reader.stateful, reader.stateful)
         self._note_batch_size(state["global_batch_size"], now["global_batch_size"], cursor)
-        if saved == self._host.ranks.size or (saved == 1 and self._shared):
+        if saved == self._host.mesh.data.size or (saved == 1 and self._shared):
             if saved > 1:  # The saved run had found that out.
                 self._sharing = Sharing.SEPARATE
         elif cursor.position and (state["length"] is None or reader.stateful):
-            raise mismatch("number of separate streams", saved, self._host.ranks.size)
+            raise mismatch("number of separate streams", saved, self._host.mesh.data.size)
         elif reader.stateful:
             self._say_once(f"The states of {saved} streams cannot carry over, so all start afresh.")
             return cursor

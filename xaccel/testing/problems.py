@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from xaccel.contract.metrics import Mean
 from xaccel.contract.types import Array, Batch, Model, Sample
 from xaccel.testing.kit import Kit
 from xaccel.testing.reference import Reference
-from xaccel.training.figures import Mean
 from xaccel.training.runner import EpochRunner
 
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from xaccel.contract.ops import TensorOps
+from xaccel.contract.metrics import Average, Metrics, Observation, Sum
 from xaccel.contract.types import Array, Tensor
 from xaccel.distributed.ranks import Ranks
 from xaccel.errors import DataError
-from xaccel.training.figures import Average, Figures, Observation, Sum
+from xaccel.hooks import BackendHooks
 from xaccel.training.stateful_metrics import StatefulMetrics
 from xaccel.training.totals import Totals, require_same_shape
 
@@ -26,7 +26,7 @@ class MetricAccumulator:
         grad_norm: a tensor put here is read back with the rest, and becomes a number.
     """
 
-    def __init__(self, ops: TensorOps, ranks: Ranks, stateful: StatefulMetrics) -> None:
+    def __init__(self, ops: BackendHooks, ranks: Ranks, stateful: StatefulMetrics) -> None:
         self._ops, self._ranks, self.stateful = ops, ranks, stateful
         self.totals = Totals()
         self.grad_norm: Tensor | None = None
@@ -35,36 +35,36 @@ class MetricAccumulator:
         self._stacks: list[tuple[str, type, Tensor, Tensor]] = []
         self._sums: dict[str, tuple[Tensor, Tensor]] = {}
 
-    def record_window(self, batches: list[Figures | None], samples: int, applied: bool) -> None:
+    def record_window(self, batches: list[Metrics | None], samples: int, applied: bool) -> None:
         """Batches of an update that was skipped count as samples, but not in the loss."""
         self.totals.samples += samples
         self.totals.updates += applied
         self.totals.skipped += not applied
-        for figures in batches:
-            if applied and figures:
-                self.record(figures)
+        for metrics in batches:
+            if applied and metrics:
+                self.record(metrics)
 
-    def record(self, figures: Figures) -> None:
-        for name, figure in figures.items():
-            if isinstance(figure, Sum):
-                self._add(name, figure.array)
+    def record(self, metrics: Metrics) -> None:
+        for name, metric in metrics.items():
+            if isinstance(metric, Sum):
+                self._add(name, metric.array)
                 continue
-            if isinstance(figure, Observation):
+            if isinstance(metric, Observation):
                 continue
-            value, count = figure
-            key = (name, type(figure), type(value), type(count))
+            value, count = metric
+            key = (name, type(metric), type(value), type(count))
             values, counts = self._means[key]
             values.append(value)
             counts.append(count)
             if len(values) == _STACKED:
                 self._stack(key)
 
-    def observe(self, batches: list[Figures | None]) -> None:
+    def observe(self, batches: list[Metrics | None]) -> None:
         """Update the stateful metrics. They may raise, so this follows an update's counting."""
-        for figures in batches if self.stateful.tallies else ():
-            for name, figure in (figures or {}).items():
-                if isinstance(figure, Observation):
-                    self.stateful.update(name, figure)
+        for metrics in batches if self.stateful.tallies else ():
+            for name, metric in (metrics or {}).items():
+                if isinstance(metric, Observation):
+                    self.stateful.update(name, metric)
 
     def read_back(self) -> Totals:
         """Bring `totals` up to date. This waits for the device, once."""

@@ -6,11 +6,11 @@ import time
 from collections.abc import Sequence
 
 from xaccel import heartbeat
+from xaccel.contract.engine import Engine
+from xaccel.contract.metrics import Metrics
 from xaccel.contract.types import Optimizer
 from xaccel.optim.factory import OptimizerFactory
 from xaccel.training.accumulator import MetricAccumulator
-from xaccel.training.engine import Engine
-from xaccel.training.figures import Figures
 from xaccel.training.run_state import RunState
 from xaccel.training.training_data import Peeked, TrainingData
 
@@ -36,16 +36,16 @@ class Bursts:
         self._state, self._data, self._metrics = state, data, metrics
         self.length = 2
 
-    def run(self, engine: Engine, batches: Sequence[Peeked]) -> list[Figures | None]:
+    def run(self, engine: Engine, batches: Sequence[Peeked]) -> list[Metrics | None]:
         """Train on as many as the engine takes, and count each. An error leaves those counted."""
         rates = [self._factory._rates_ahead(each, len(batches)) for each in self._optimizers]
         given = [(batch, rows) for batch, rows, _ in batches]
-        found: list[Figures | None] = []
+        found: list[Metrics | None] = []
         started = time.perf_counter()
         try:
-            for figures in engine.run_updates(given, list(map(list, zip(*rates)))):
-                self._metrics.record_window([figures], batches[len(found)].samples, True)
-                found.append(figures)
+            for metrics in engine.run_updates(given, list(map(list, zip(*rates)))):
+                self._metrics.record_window([metrics], batches[len(found)].samples, True)
+                found.append(metrics)
                 self._state.updates += 1
         finally:
             if found:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from xaccel.checkpoints.host import StateHost
 from xaccel.checkpoints.start import has_nan, start_of
+from xaccel.contract.engine import WindowItem, skipping_empty
 from xaccel.contract.types import Model
 from xaccel.contract.watching import Culprit
 from xaccel.errors import DivergedError
-from xaccel.training.engine import WindowItem, skipping_empty
+from xaccel.hooks import BackendHooks
 from xaccel.training.phase_engines import Engines, PhaseEngines
 from xaccel.training.recipe import Recipe
 from xaccel.training.run_state import RunState
@@ -23,7 +23,7 @@ def require_finite_loss(state: RunState) -> None:
         raise DivergedError(f"The training loss of epoch {state.epoch} is {loss}. {_REMEDY}")
 
 
-def require_finite_weights(host: StateHost, recipe: Recipe) -> None:
+def require_finite_weights(host: BackendHooks, recipe: Recipe) -> None:
     """A gradient can be NaN where the loss is finite, as a square root's is at 0."""
     weights = host.weights(recipe.model)
     assert weights is not None
@@ -43,7 +43,7 @@ def require_finite_weights(host: StateHost, recipe: Recipe) -> None:
         )
 
 
-def require_sound_buffers(host: StateHost, model: Model) -> None:
+def require_sound_buffers(host: BackendHooks, model: Model) -> None:
     """A codebook can turn NaN with no trace in the loss. Infinity is allowed, as masks hold it."""
     weights = host.weights(model)
     assert weights is not None
@@ -66,7 +66,11 @@ def require_sound_buffers(host: StateHost, model: Model) -> None:
 
 
 def name_culprit(
-    error: DivergedError, host: StateHost, model: Model, engine: Engines, window: list[WindowItem]
+    error: DivergedError,
+    host: BackendHooks,
+    model: Model,
+    engine: Engines,
+    window: list[WindowItem],
 ) -> None:
     """On every rank: run the last update's batches again, and add what they show to `error`."""
     if host.ranks.any(not window)[0]:

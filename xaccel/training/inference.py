@@ -8,11 +8,11 @@ import time
 import numpy as np
 
 from xaccel.contract import tree
-from xaccel.contract.ops import TensorOps
 from xaccel.contract.types import Array, Indices, Step, Tree
 from xaccel.distributed.collectives import concatenate
 from xaccel.distributed.ranks import Ranks
 from xaccel.errors import DataError
+from xaccel.hooks import BackendHooks
 from xaccel.loading import Loader
 from xaccel.loading.batch_size import measure
 from xaccel.training.accumulator import MetricAccumulator
@@ -23,7 +23,7 @@ from xaccel.training.totals import EpochResult
 
 
 def evaluate(
-    ops: TensorOps,
+    ops: BackendHooks,
     ranks: Ranks,
     engine: Engines,
     loader: Loader,
@@ -38,11 +38,11 @@ def evaluate(
         for batch, cursor in loader.full_pass("evaluate"):
             rows, samples, _ = sizing.measure(batch, cursor)
             if rows:
-                figures = engine.evaluate(batch, rows)
-                sizing.review([figures])
-                metrics.record(figures)
+                metrics = engine.evaluate(batch, rows)
+                sizing.review([metrics])
+                metrics.record(metrics)
                 if stateful.tallies:
-                    metrics.observe([figures])
+                    metrics.observe([metrics])
                 metrics.totals.samples += samples
             else:
                 engine.skip_batch()
@@ -61,7 +61,7 @@ def evaluate(
 
 
 def predict(
-    ops: TensorOps,
+    ops: BackendHooks,
     ranks: Ranks,
     engine: Engines,
     loader: Loader,

@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterator
 from xaccel import heartbeat
 from xaccel.callbacks.signals import DeferredInterrupt
 from xaccel.checkpoints import optimizer_modes as modes
-from xaccel.checkpoints.host import StateHost
+from xaccel.contract.engine import Engine, WindowItem, skipping_empty
+from xaccel.contract.metrics import Metrics
 from xaccel.contract.types import Optimizer
 from xaccel.errors import DivergedError, XaccelError
+from xaccel.hooks import BackendHooks
 from xaccel.training import divergence, output_losses
 from xaccel.training.accumulator import MetricAccumulator
 from xaccel.training.bursts import Bursts
-from xaccel.training.engine import Engine, WindowItem, skipping_empty
-from xaccel.training.figures import Figures
 from xaccel.training.phase_engines import Engines, PhaseEngines
 from xaccel.training.recipe import Recipe
 from xaccel.training.run_state import RunState
@@ -43,7 +43,7 @@ class UpdateLoop:
 
     def __init__(
         self,
-        host: StateHost,
+        host: BackendHooks,
         recipe: Recipe,
         engine: Engines,
         state: RunState,
@@ -223,7 +223,7 @@ class UpdateLoop:
 
     def _run_phases(self, engines: PhaseEngines, batches: list[WindowItem]) -> bool:
         """The update counts unless every phase that was due overflowed."""
-        results: list[Figures | None] = []
+        results: list[Metrics | None] = []
         steps = []
         for turn, found, applied in engines.run_phases(batches, self._state.updates):
             self.torn |= applied  # Until the last has run: no error may make a phase run twice.

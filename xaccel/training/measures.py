@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from xaccel.contract.arithmetic import Arithmetic, Probabilities
+from xaccel.contract.metrics import MetricValue, Observation, is_scalar, read_metric
 from xaccel.contract.types import Measure, Tensor, Tree
 from xaccel.errors import ConfigError, DataError
 from xaccel.keras.layout import keras_mask
-from xaccel.training.arithmetic import Arithmetic, Probabilities
-from xaccel.training.figures import Figure, Observation, is_scalar, read_figure
 
 _IGNORED = -100
 _Shape = tuple[Any, ...]  # None is a length that is not yet known.
@@ -33,7 +33,7 @@ class Measures:
         self._keras = keras
         self._notice = notice
 
-    def measure(self, name: str, how: str | Measure, output: Output, rows: Tensor) -> Figure:
+    def measure(self, name: str, how: str | Measure, output: Output, rows: Tensor) -> MetricValue:
         """`name` is `"loss"`, or a metric's."""
         weights = output.weights if name == "loss" else None
         if isinstance(how, str):
@@ -58,12 +58,12 @@ class Measures:
                 "such values, or xaccel.Mean(total, count) over the positions that count."
             )
             mask = None
-        return self._mean(value, weights, mask) if shape else read_figure(name, value, rows)
+        return self._mean(value, weights, mask) if shape else read_metric(name, value, rows)
 
     def observe(self, output: Output) -> Observation:
         return Observation(output.values, output.targets, self._mask(output.values))
 
-    def _named(self, name: str, output: Output, weights: Tensor | None) -> Figure:
+    def _named(self, name: str, output: Output, weights: Tensor | None) -> MetricValue:
         values, targets, arithmetic = output.values, output.targets, self._arithmetic
         if not (hasattr(values, "shape") and hasattr(targets, "shape")):
             raise DataError(
@@ -99,7 +99,7 @@ class Measures:
 
     def _of_classes(
         self, name: str, logits: Tensor, targets: Tensor, weights: Tensor, mask: Tensor
-    ) -> Figure:
+    ) -> MetricValue:
         arithmetic = self._arithmetic
         in_floats = self._keras and "float" in str(targets.dtype)  # Keras takes those too.
         if in_floats or mask is not None or weights is not None:
@@ -110,7 +110,7 @@ class Measures:
             return arithmetic.cross_entropy(logits, targets)
         return self._mean(arithmetic.unreduced(name, logits, targets), weights, targets != _IGNORED)
 
-    def _mean(self, values: Tensor, weights: Tensor | None, mask: Tensor | None) -> Figure:
+    def _mean(self, values: Tensor, weights: Tensor | None, mask: Tensor | None) -> MetricValue:
         if weights is None and mask is None:
             return self._arithmetic.mean(values)
         if weights is not None and not _leads(weights, tuple(values.shape)):

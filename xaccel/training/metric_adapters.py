@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from xaccel.checkpoints.host import StateHost
 from xaccel.checkpoints.parts import as_tensors, copy_to_host
 from xaccel.contract import tree
+from xaccel.contract.metrics import Observation
 from xaccel.contract.types import State, Tree
-from xaccel.training.figures import Observation
+from xaccel.hooks import BackendHooks
 
 Metric = Any
 _ASSOCIATIVE = ("dim_zero_sum", "dim_zero_max", "dim_zero_min", "dim_zero_cat")  # torchmetrics's.
@@ -25,7 +25,7 @@ def is_stateful(metric: object) -> bool:
     return any(all(callable(getattr(metric, name, None)) for name in names) for names in kinds)
 
 
-def adapt(host: StateHost, name: str, metric: Metric) -> Adapter:
+def adapt(host: BackendHooks, name: str, metric: Metric) -> Adapter:
     if hasattr(metric, "update_state"):
         return _Keras(host, name, metric)
     return (_TorchMetrics if any(_torchmetrics_in(metric)) else _Replayed)(host, name, metric)
@@ -34,7 +34,7 @@ def adapt(host: StateHost, name: str, metric: Metric) -> Adapter:
 class Adapter(ABC):
     """Drives the user's own object. A state is on the host, and is never None."""
 
-    def __init__(self, host: StateHost, name: str, metric: Metric) -> None:
+    def __init__(self, host: BackendHooks, name: str, metric: Metric) -> None:
         self._host, self._name, self.metric = host, name, metric
 
     @abstractmethod

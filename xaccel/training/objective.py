@@ -7,12 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Optional
 
 from xaccel.contract import tree
+from xaccel.contract.arithmetic import Arithmetic, Probabilities
+from xaccel.contract.metrics import Mean, Metrics, read_step
 from xaccel.contract.types import Batch, Model, Step, Tensor, Tree
 from xaccel.errors import ConfigError, DataError
+from xaccel.keras import conventions as keras_conventions
 from xaccel.keras.layout import is_keras
-from xaccel.training import keras_conventions, output_losses
-from xaccel.training.arithmetic import Arithmetic, Probabilities
-from xaccel.training.figures import Figures, Mean, read_step
+from xaccel.training import output_losses
 from xaccel.training.measures import Measures, Output
 from xaccel.training.recipe import Recipe
 
@@ -52,7 +53,7 @@ class Objective:
             for message in keras_conventions.unused_features(recipe):
                 self._notice(message)
 
-    def __call__(self, batch: Batch, rows: Tensor, training: bool) -> Figures:
+    def __call__(self, batch: Batch, rows: Tensor, training: bool) -> Metrics:
         if self._step is not None:
             return read_step(self._step(batch, training), rows, self._stateful)
         if not isinstance(batch, (tuple, list)) or len(batch) < 2:
@@ -71,32 +72,32 @@ class Objective:
         whole = Output(outputs, targets, weights, _lookup(found, outputs), self._loss)
         return self._measured(whole, found, rows, training)
 
-    def _classified(self, logits: Tree, targets: Tree, rows: Tensor) -> Figures:
+    def _classified(self, logits: Tree, targets: Tree, rows: Tensor) -> Metrics:
         """The commonest case, which a small model should not wait for the general rules to find."""
         shape: Any = getattr(logits, "shape", ())
         if not (len(shape) == 2 and shape[1] != 1 and getattr(targets, "shape", 0) == shape[:1]):
             return self._measured(Output(logits, targets, None, None, self._loss), [], rows, False)
-        figures = {"loss": self._arithmetic.cross_entropy(logits, targets)}
+        metrics = {"loss": self._arithmetic.cross_entropy(logits, targets)}
         for name in self._metrics:
-            figures[name] = self._arithmetic.accuracy(logits, targets)
-        return figures
+            metrics[name] = self._arithmetic.accuracy(logits, targets)
+        return metrics
 
-    def _measured(self, whole: Output, found: _Found, rows: Tensor, training: bool) -> Figures:
+    def _measured(self, whole: Output, found: _Found, rows: Tensor, training: bool) -> Metrics:
         assert self._loss is not None
         parts: dict[str, Output] = {}
         if isinstance(self._loss, Mapping):
             parts = {name: self._part(name, whole, found) for name in self._loss}
-            figures = self._sum_of_losses(parts, rows, training)
+            metrics = self._sum_of_losses(parts, rows, training)
         else:
-            figures = {"loss": self._measures.measure("loss", self._loss, whole, rows)}
+            metrics = {"loss": self._measures.measure("loss", self._loss, whole, rows)}
         if self._keras:
-            figures["loss"] = self._arithmetic.regularise(self._model, figures["loss"])
+            metrics["loss"] = self._arithmetic.regularise(self._model, metrics["loss"])
         for name, metric in self._metrics.items():
             output = parts.get(name, whole) if isinstance(metric, str) else whole
-            figures[name] = self._measures.measure(name, metric, output, rows)
+            metrics[name] = self._measures.measure(name, metric, output, rows)
         for name in self._stateful:
-            figures[name] = self._measures.observe(parts.get(name, whole))
-        return figures
+            metrics[name] = self._measures.observe(parts.get(name, whole))
+        return metrics
 
     def predictor(self, step: Step | None) -> Callable[[Tree], Tree]:
         """The function from a batch to the outputs that `predict` keeps."""
@@ -163,17 +164,17 @@ class Objective:
             )
         return parts[name]
 
-    def _sum_of_losses(self, parts: dict[str, Output], rows: Tensor, training: bool) -> Figures:
+    def _sum_of_losses(self, parts: dict[str, Output], rows: Tensor, training: bool) -> Metrics:
         losses: dict[str, Any] = {
             name: self._measures.measure("loss", part.loss, part, rows)
             for name, part in parts.items()
         }
         with_shares = training and self._accumulates
-        figures = output_losses.add_losses(self._arithmetic, losses, with_shares=with_shares)
+        metrics = output_losses.add_losses(self._arithmetic, losses, with_shares=with_shares)
         if self._keras:
-            nothing = Mean(0.0, figures["loss"][-1])
-            output_losses.add_penalties(figures, self._arithmetic.regularise(self._model, nothing))
-        return figures
+            nothing = Mean(0.0, metrics["loss"][-1])
+            output_losses.add_penalties(metrics, self._arithmetic.regularise(self._model, nothing))
+        return metrics
 
     def _notice(self, message: str) -> None:
         if message not in self._said and self._ranks is not None:

@@ -10,9 +10,9 @@ from __future__ import annotations
 import numbers
 from collections.abc import Mapping
 
+from xaccel.contract.arithmetic import Arithmetic
+from xaccel.contract.metrics import Average, Mean, Metrics, MetricValue
 from xaccel.errors import DataError
-from xaccel.training.arithmetic import Arithmetic
-from xaccel.training.figures import Average, Figure, Figures, Mean
 
 # Checkpoints hold these among the totals, so they must never change.
 _INTERNAL = "xaccel:"
@@ -25,26 +25,26 @@ _Means = Mapping[str, tuple[float, float]]
 
 def add_losses(
     arithmetic: Arithmetic, losses: Mapping[str, Mean | Average], *, with_shares: bool
-) -> Figures:
+) -> Metrics:
     """The batch's `"loss"`, and what `terms` and `require_equal_shares` need."""
     counts = {
         name: count if isinstance(count, numbers.Real) else arithmetic.mean(count).total
         for name, (_, count) in losses.items()
     }
     whole = sum(counts.values())
-    figures: Figures = {"loss": Average(sum(map(arithmetic.value, losses.values())), whole)}
+    metrics: Metrics = {"loss": Average(sum(map(arithmetic.value, losses.values())), whole)}
     for name, loss in losses.items():
-        figures[f"{_TERM}{name}"] = loss
+        metrics[f"{_TERM}{name}"] = loss
         if with_shares:
             share = arithmetic.value(Mean(counts[name], whole))
-            figures[f"{_SHARE}{name}"] = Average(share, whole)
-            figures[f"{_OWN_SHARE}{name}"] = Average(share, counts[name])
-    return figures
+            metrics[f"{_SHARE}{name}"] = Average(share, whole)
+            metrics[f"{_OWN_SHARE}{name}"] = Average(share, counts[name])
+    return metrics
 
 
-def add_penalties(figures: Figures, penalties: Figure) -> None:
+def add_penalties(metrics: Metrics, penalties: MetricValue) -> None:
     """Make a Keras model's penalties a term of the loss that is reported."""
-    figures[_PENALTIES] = penalties
+    metrics[_PENALTIES] = penalties
 
 
 def terms(means: _Means) -> list[str]:

@@ -6,11 +6,11 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Union
 
+from xaccel.contract.engine import Engine, WindowItem, skipping_empty
+from xaccel.contract.metrics import Metrics, Observation
 from xaccel.contract.types import Batch, Optimizer, Step, Tensor, Tree
 from xaccel.contract.watching import Culprit
 from xaccel.errors import ConfigError, DivergedError
-from xaccel.training.engine import Engine, WindowItem, skipping_empty
-from xaccel.training.figures import Figures, Observation
 from xaccel.training.phases import Phase
 from xaccel.training.recipe import Recipe
 
@@ -40,7 +40,7 @@ class PhaseEngines:
 
     def run_phases(
         self, batches: list[WindowItem], updates: int
-    ) -> Iterator[tuple[Turn, list[Figures | None], bool]]:
+    ) -> Iterator[tuple[Turn, list[Metrics | None], bool]]:
         """Each phase that is due, once it has run: with its results, and whether it applied."""
         self._first_stepped = False
         for turn in self.turns:
@@ -51,7 +51,7 @@ class PhaseEngines:
                     self.applying |= turn.engine.applying
                     turn.engine.applying = False
                 self._first_stepped |= applied and turn.engine is self._first
-                yield turn, [figures and self._named(turn, figures) for figures in found], applied
+                yield turn, [metrics and self._named(turn, metrics) for metrics in found], applied
 
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
@@ -67,9 +67,9 @@ class PhaseEngines:
                 stack.enter_context(turn.engine.evaluating())
             yield
 
-    def evaluate(self, batch: Batch, rows: int) -> Figures:
+    def evaluate(self, batch: Batch, rows: int) -> Metrics:
         found = (self._named(turn, turn.engine.evaluate(batch, rows)) for turn in self.turns)
-        return {name: figure for figures in found for name, figure in figures.items()}
+        return {name: metric for metrics in found for name, metric in metrics.items()}
 
     def skip_batch(self) -> None:
         for turn in self.turns:
@@ -116,16 +116,16 @@ class PhaseEngines:
                 "in its step, or lower its learning rate."
             )
 
-    def _named(self, turn: Turn, figures: Figures) -> Figures:
+    def _named(self, turn: Turn, metrics: Metrics) -> Metrics:
         """A stateful metric keeps the name that the runner was given for it."""
-        for name in (name for name in figures if isinstance(figures[name], Observation)):
+        for name in (name for name in metrics if isinstance(metrics[name], Observation)):
             if self._observers.setdefault(name, turn) is not turn:
                 raise ConfigError(f"Two phases return {name!r}. Give each a metric of its own.")
         named = {
-            name if isinstance(figure, Observation) else f"{turn.phase.name}/{name}": figure
-            for name, figure in figures.items()
+            name if isinstance(metric, Observation) else f"{turn.phase.name}/{name}": metric
+            for name, metric in metrics.items()
         }
-        return {"loss": figures["loss"], **named} if turn is self.turns[0] else named
+        return {"loss": metrics["loss"], **named} if turn is self.turns[0] else named
 
 
 Engines = Union[Engine, PhaseEngines]

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from xaccel.arguments import choice, positive, whole
-from xaccel.checkpoints.host import StateHost
 from xaccel.contract.types import Loss, Measure, Model, Optimizer, Step
 from xaccel.distributed.ranks import Ranks
 from xaccel.errors import ConfigError
+from xaccel.hooks import BackendHooks
 from xaccel.keras.layout import is_keras, keras_compiled
 from xaccel.optim.factory import as_list
 from xaccel.optim.scaler import LossScaler
@@ -50,7 +50,7 @@ class Recipe:
 
 
 def make_recipe(
-    host: StateHost,
+    host: BackendHooks,
     model: Model,
     optimizer: Optimizer,
     step: Step | None,
@@ -114,7 +114,7 @@ def make_recipe(
     )
 
 
-def check_model(host: StateHost, model: Model, optimizers: list[Optimizer]) -> None:
+def check_model(host: BackendHooks, model: Model, optimizers: list[Optimizer]) -> None:
     """Refuse a model of another framework, and an optimizer that would not train it."""
     weights = host.weights(model)
     if weights is None:

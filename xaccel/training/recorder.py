@@ -10,7 +10,8 @@ from typing import Optional
 import numpy as np
 
 from xaccel.callbacks.callback import Callback
-from xaccel.checkpoints.host import StateHost
+from xaccel.contract.engine import Engine, WindowItem
+from xaccel.contract.metrics import Average, Metrics
 from xaccel.contract.types import Settings
 from xaccel.diagnostics import record
 from xaccel.diagnostics.batches import BatchStatistics
@@ -19,12 +20,11 @@ from xaccel.diagnostics.parameters import ParameterStatistics
 from xaccel.diagnostics.record import Record, Step
 from xaccel.diagnostics.request import Request
 from xaccel.errors import DataError
-from xaccel.training.engine import Engine, WindowItem
-from xaccel.training.figures import Average, Figures
+from xaccel.hooks import BackendHooks
 from xaccel.training.recipe import Recipe
 from xaccel.training.run_state import RunState
 
-_Result = tuple[list[Optional[Figures]], bool]
+_Result = tuple[list[Optional[Metrics]], bool]
 _HALVES = {"bfloat16": "bf16", "float16": "fp16"}
 
 
@@ -32,7 +32,7 @@ class Recorder(Callback):
     """One runner's. It comes between the loop and the engines only in a run that records."""
 
     def __init__(
-        self, host: StateHost, device: str, request: Request, recipe: Recipe, state: RunState
+        self, host: BackendHooks, device: str, request: Request, recipe: Recipe, state: RunState
     ) -> None:
         self._host, self._device, self._request = host, device, request
         self._recipe, self._state = recipe, state
@@ -141,9 +141,9 @@ class Recorder(Callback):
                 record.write(self._request.folder, self._record)
         return results, applied
 
-    def _loss(self, results: list[Figures | None]) -> float:
+    def _loss(self, results: list[Metrics | None]) -> float:
         sums = np.zeros(2)
-        for loss in (figures["loss"] for figures in results if figures):
+        for loss in (metrics["loss"] for metrics in results if metrics):
             value, count = map(float, self._host.to_numpy(tuple(loss)))
             sums += [value * count if isinstance(loss, Average) else value, count] if count else 0
         total, count = np.sum(self._host.ranks.share(sums), 0)

@@ -18,6 +18,7 @@ from xaccel.callbacks.checkpointing import Checkpoints, Resumer, Saver
 from xaccel.checkpoints import objects, transfer
 from xaccel.checkpoints import optimizer_modes as modes
 from xaccel.checkpoints.contents import RunCheckpoint
+from xaccel.contract.engine import Engine
 from xaccel.contract.types import Batch, Step, Tree
 from xaccel.diagnostics import request as recording
 from xaccel.distributed import restarts
@@ -26,7 +27,6 @@ from xaccel.errors import ConfigError
 from xaccel.loading import as_loader
 from xaccel.storage import stored
 from xaccel.training import inference, validation_sets
-from xaccel.training.engine import Engine
 from xaccel.training.loop import UpdateLoop
 from xaccel.training.phase_engines import Engines, PhaseEngines
 from xaccel.training.recipe import Recipe, check_model

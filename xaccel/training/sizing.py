@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from xaccel.contract.metrics import Average, Metrics
 from xaccel.contract.types import Batch
 from xaccel.distributed.ranks import Ranks
 from xaccel.loading import Cursor
 from xaccel.loading.batch_size import BatchSize, measure
-from xaccel.training.figures import Average, Figures
 
 
 class Sizing:
@@ -25,7 +25,7 @@ class Sizing:
             self._doubted = size
         return size
 
-    def review(self, results: Iterable[Figures | None]) -> None:
+    def review(self, results: Iterable[Metrics | None]) -> None:
         """Call with what the batches measured since the last call gave."""
         if self._doubted is None:
             return

@@ -10,14 +10,14 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from xaccel.checkpoints.host import StateHost
 from xaccel.checkpoints.parts import copy_to_host
+from xaccel.contract.metrics import Observation
 from xaccel.contract.types import State, Tree
 from xaccel.errors import DataError
+from xaccel.hooks import BackendHooks
 from xaccel.storage import pack, unpack
 from xaccel.storage.stored import METRICS, SavedMetric
 from xaccel.storage.validation import validate
-from xaccel.training.figures import Observation
 from xaccel.training.metric_adapters import Metric, adapt
 
 _in_use: dict[int, _Tally] = {}  # By the id of the metric whose state it holds.
@@ -28,7 +28,7 @@ class StatefulMetrics:
 
     per_rank = False
 
-    def __init__(self, host: StateHost, metrics: Mapping[str, Metric]) -> None:
+    def __init__(self, host: BackendHooks, metrics: Mapping[str, Metric]) -> None:
         self._host = host
         self.tallies = {name: _Tally(host, name, metric) for name, metric in metrics.items()}
 
@@ -79,7 +79,7 @@ class StatefulMetrics:
 class _Tally:
     """One metric. `_mine` is this rank's state since either scope ended; `_earlier` is rank 0's."""
 
-    def __init__(self, host: StateHost, name: str, metric: Metric) -> None:
+    def __init__(self, host: BackendHooks, name: str, metric: Metric) -> None:
         self._host, self._name, self._adapter = host, name, adapt(host, name, metric)
         self._mine: list[State] = []
         self._gathered: list[list[State]] = []

@@ -7,6 +7,7 @@ import enum
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from xaccel.contract.engine import WindowItem
 from xaccel.contract.profiling import mark
 from xaccel.contract.randomness import Generators
 from xaccel.contract.types import Batch
@@ -16,7 +17,6 @@ from xaccel.loading import Cursor, Loader
 from xaccel.loading.loader import Purpose
 from xaccel.storage.stored import TRAINING_DATA, SavedTrainingData
 from xaccel.storage.validation import validate, validate_loader
-from xaccel.training.engine import WindowItem
 from xaccel.training.sizing import Sizing
 
 _FRESH = SavedTrainingData(loader=None, finished=False)

@@ -81,9 +81,9 @@ class TensorFlowArithmetic(Arithmetic):
             return indices
         return tf.where(_spread(_float(mask), indices) > 0, indices, _IGNORED)
 
-    def value(self, figure: Mean | Average) -> Tensor:
-        value, count = _float(figure[0]), tf.stop_gradient(_float(figure[1]))
-        mean = value if isinstance(figure, Average) else value / tf.where(count > 0, count, 1.0)
+    def value(self, metric: Mean | Average) -> Tensor:
+        value, count = _float(metric[0]), tf.stop_gradient(_float(metric[1]))
+        mean = value if isinstance(metric, Average) else value / tf.where(count > 0, count, 1.0)
         return tf.where(count > 0, mean, 0.0)
 
     def forward_with_activations(

@@ -16,9 +16,9 @@ from xaccel.plugin import (
     Batch,
     Culprit,
     Engine,
-    Figure,
-    Figures,
     GradientWatcher,
+    Metrics,
+    MetricValue,
     Objective,
     Observation,
     Recipe,
@@ -97,7 +97,7 @@ class TensorFlowEngine(Engine):
         self._report_untrained()
         yield
 
-    def run_window(self, batches: Iterator[WindowItem]) -> tuple[list[Figures | None], bool]:
+    def run_window(self, batches: Iterator[WindowItem]) -> tuple[list[Metrics | None], bool]:
         first = batch, rows, last = next(batches)
         self._retrace_if_changed()
         if self._scaler is not None:
@@ -105,17 +105,17 @@ class TensorFlowEngine(Engine):
         if last and batch is not None and self._single_graph:
             self.applying = True
             try:
-                figures, applied = self._update(_counted(batch, rows))
+                metrics, applied = self._update(_counted(batch, rows))
             except Exception:  # From the step, which comes first in the trace and in the graph.
                 self.applying = False
                 raise
             self._show_gradients()
-            return [dict(figures)], bool(applied)
+            return [dict(metrics)], bool(applied)
         return super().run_window(itertools.chain([first], batches))
 
     def run_updates(
         self, batches: list[tuple[Batch, int]], rates: list[list[list[float]]]
-    ) -> Iterator[Figures]:
+    ) -> Iterator[Metrics]:
         self._retrace_if_changed()
         ours = [isinstance(each, Optimizer) for each in self._recipe.optimizers]
         flat = [[r for each in itertools.compress(update, ours) for r in each] for update in rates]
@@ -127,12 +127,12 @@ class TensorFlowEngine(Engine):
             raise
         yield from found
 
-    def add(self, batch: Batch, rows: int, last: bool) -> Figures | None:
+    def add(self, batch: Batch, rows: int, last: bool) -> Metrics | None:
         if batch is None:
             return None
-        figures, added = self._add(_counted(batch, rows))
+        metrics, added = self._add(_counted(batch, rows))
         self._accumulator.record(added)
-        return dict(figures)
+        return dict(metrics)
 
     def apply(self) -> bool:
         applied = self._accumulator.apply()
@@ -149,9 +149,9 @@ class TensorFlowEngine(Engine):
         self._refresh_constants()
         yield
 
-    def evaluate(self, batch: Batch, rows: int) -> Figures:
-        figures: Figures = self._evaluate(_counted(batch, rows))
-        return figures
+    def evaluate(self, batch: Batch, rows: int) -> Metrics:
+        metrics: Metrics = self._evaluate(_counted(batch, rows))
+        return metrics
 
     def predictor(self, step: Step | None) -> Callable[[Batch], Batch]:
         if step not in self._predictors:
@@ -257,23 +257,23 @@ class TensorFlowEngine(Engine):
         if self._host.ranks.size > 1:
             self._weights.derive_constants()
 
-    def _trace_update(self, batch: Batch) -> tuple[Figures, Tensor]:
+    def _trace_update(self, batch: Batch) -> tuple[Metrics, Tensor]:
         if self._jit_compile:
             self.on_compile()
-        figures, gradients = self._trace_gradients(batch)
-        return figures, self._accumulator.trace_update(gradients)
+        metrics, gradients = self._trace_gradients(batch)
+        return metrics, self._accumulator.trace_update(gradients)
 
-    def _trace_add(self, batch: Batch) -> tuple[Figures, Any]:
-        figures, gradients = self._trace_gradients(batch)
-        return figures, self._accumulator.trace_add(gradients, figures["loss"][-1])
+    def _trace_add(self, batch: Batch) -> tuple[Metrics, Any]:
+        metrics, gradients = self._trace_gradients(batch)
+        return metrics, self._accumulator.trace_add(gradients, metrics["loss"][-1])
 
-    def _trace_gradients(self, batch: Batch) -> tuple[Figures, list[Gradient]]:
+    def _trace_gradients(self, batch: Batch) -> tuple[Metrics, list[Gradient]]:
         """The batch's loss and metrics, and the gradient of its mean loss, scaled."""
         sources = [v for v in self._accumulator.variables if id(v) not in self._frozen]
         with self._scope():
             with tf.GradientTape(watch_accessed_variables=False) as tape, tf.name_scope("forward"):
                 tape.watch(sources)
-                figures, loss, count = self._trace_loss(batch)
+                metrics, loss, count = self._trace_loss(batch)
             with naming_gradients("backward", "forward"):
                 found = tape.gradient(loss, sources)
         known_count = tf.get_static_value(count)
@@ -282,25 +282,25 @@ class TensorFlowEngine(Engine):
                 "The loss has no gradient. Compute it from the model with TensorFlow's ops, and "
                 "check that some parameter is not frozen."
             )
-        own_count = isinstance(figures["loss"], Mean) and not isinstance(self._recipe.loss, str)
+        own_count = isinstance(metrics["loss"], Mean) and not isinstance(self._recipe.loss, str)
         if own_count and not known_count:
             # The user's own total may be NaN where nothing was counted.
             found = [grads.kept_if(count > 0, gradient) for gradient in found]
         by_variable = dict(zip(map(id, sources), found))
-        return figures, [by_variable.get(id(variable)) for variable in self._accumulator.variables]
+        return metrics, [by_variable.get(id(variable)) for variable in self._accumulator.variables]
 
-    def _trace_loss(self, batch: Batch) -> tuple[Figures, Tensor, Tensor]:
+    def _trace_loss(self, batch: Batch) -> tuple[Metrics, Tensor, Tensor]:
         """The batch's loss and metrics, its mean loss, scaled, and its count."""
-        figures = self._trace_metrics(batch, training=True)
-        loss, count = (tf.cast(part, tf.float32) for part in figures["loss"])
+        metrics = self._trace_metrics(batch, training=True)
+        loss, count = (tf.cast(part, tf.float32) for part in metrics["loss"])
         # The mean goes backward, not the total, which many tokens would overflow in fp16.
-        if not isinstance(figures["loss"], Average):
+        if not isinstance(metrics["loss"], Average):
             loss *= tf.math.divide_no_nan(1.0, tf.stop_gradient(count))
-        return figures, loss if self._scaler is None else self._scaler.scale(loss), count
+        return metrics, loss if self._scaler is None else self._scaler.scale(loss), count
 
-    def _trace_metrics(self, batch: Batch, *, training: bool) -> Figures:
-        figures = self._objective(*_with_rows(batch), training)
-        return {name: _widened(figure) for name, figure in figures.items()}
+    def _trace_metrics(self, batch: Batch, *, training: bool) -> Metrics:
+        metrics = self._objective(*_with_rows(batch), training)
+        return {name: _widened(metric) for name, metric in metrics.items()}
 
     def _traced(self, function: Callable[[Batch], Batch]) -> Traced:
         def scoped(batch: Batch) -> Batch:
@@ -347,12 +347,12 @@ def _with_rows(given: Any) -> _Counted:
     return _Counted(given, given[0].shape[0] or tf.shape(given[0])[0])
 
 
-def _widened(figure: Figure) -> Figure:
-    if isinstance(figure, Observation):
-        return Observation(*(tree.map_leaves(_no_bf16, part) for part in figure))
-    if not isinstance(figure, Sum):
-        return type(figure)(*map(_no_bf16, figure))
-    array = tf.convert_to_tensor(figure.array)
+def _widened(metric: MetricValue) -> MetricValue:
+    if isinstance(metric, Observation):
+        return Observation(*(tree.map_leaves(_no_bf16, part) for part in metric))
+    if not isinstance(metric, Sum):
+        return type(metric)(*map(_no_bf16, metric))
+    array = tf.convert_to_tensor(metric.array)
     return Sum(tf.cast(array, tf.float32 if array.dtype.is_floating else tf.int64))
 
 

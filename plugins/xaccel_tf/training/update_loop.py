@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from xaccel.plugin import Array, Batch, Figures, Tensor, tree
+from xaccel.plugin import Array, Batch, Metrics, Tensor, tree
 from xaccel_tf import internals
 from xaccel_tf.optimizers.optimizer import ParamGroup
 from xaccel_tf.training.tracing import EXACT_SHAPES, Traced
@@ -20,14 +20,14 @@ _MOST_BYTES = 2**22  # Of the stacked batches. With more, a call's overhead is n
 class UpdateLoops:
     """One loop for each layout of batch. `update(batch, rows)` traces an update."""
 
-    def __init__(self, update: Callable[[Batch, int], Figures], groups: list[ParamGroup]) -> None:
+    def __init__(self, update: Callable[[Batch, int], Metrics], groups: list[ParamGroup]) -> None:
         self._update, self._groups = update, groups
         self._loops: dict[Hashable, _Loop] = {}
 
     def forget(self) -> None:
         self._loops.clear()
 
-    def run(self, batches: list[tuple[Batch, int]], rates: list[list[float]]) -> list[Figures]:
+    def run(self, batches: list[tuple[Batch, int]], rates: list[list[float]]) -> list[Metrics]:
         """Run an update for each of the leading batches that share the first one's layout."""
         layout, leaves = _flattened(*batches[0])
         if layout is None or (layout not in self._loops and len(self._loops) >= EXACT_SHAPES):
@@ -50,7 +50,7 @@ class UpdateLoops:
 class _Loop:
     def __init__(
         self,
-        update: Callable[[Batch, int], Figures],
+        update: Callable[[Batch, int], Metrics],
         groups: list[ParamGroup],
         batch: Batch,
         rows: int,
@@ -59,19 +59,19 @@ class _Loop:
         self._update, self._groups, self._rows, self._capacity = update, groups, rows, capacity
         self._template = batch
         self._traced = Traced(self._trace, jit_compile=True)
-        self._figures: Figures = {}
+        self._figures: Metrics = {}
 
-    def run(self, batches: list[list[Array]], rates: list[list[float]]) -> list[Figures]:
+    def run(self, batches: list[list[Array]], rates: list[list[float]]) -> list[Metrics]:
         count, spare = len(batches), self._capacity - len(batches)
         columns = [np.stack([*column, *column[:1] * spare]) for column in zip(*batches)]
         table = np.array(rates[:count] + rates[:1] * spare, np.float32)
         inputs = tuple(map(internals.constant, [np.array(count, np.int32), table, *columns]))
         # Copied, since the outputs are views of tensors that may be freed.
         results = [list(each[:count].copy()) for each in self._traced(inputs)]
-        if all(x == 0 for figure in self._figures.values() for x in figure):  # Nothing is nested.
+        if all(x == 0 for metric in self._figures.values() for x in metric):  # Nothing is nested.
             parts = iter(results)
             by_name = [map(type(f), *(next(parts) for _ in f)) for f in self._figures.values()]
-            return [dict(zip(self._figures, figures)) for figures in zip(*by_name)]
+            return [dict(zip(self._figures, metrics)) for metrics in zip(*by_name)]
         return [_filled(self._figures, list(values)) for values in zip(*results)]
 
     def _trace(self, inputs: tuple[Tensor, ...]) -> list[Tensor]:
@@ -80,9 +80,9 @@ class _Loop:
         def one(rates: Tensor, *leaves: Tensor) -> list[Tensor]:
             for place, group in enumerate(self._groups):
                 group.trace_rate(rates[place])
-            figures = self._update(_filled(self._template, list(leaves)), self._rows)
-            self._figures = tree.map_leaves(lambda leaf: leaf if leaf is None else 0, figures)
-            return [tf.convert_to_tensor(x) for x in tree.leaves(figures) if x is not None]
+            metrics = self._update(_filled(self._template, list(leaves)), self._rows)
+            self._figures = tree.map_leaves(lambda leaf: leaf if leaf is None else 0, metrics)
+            return [tf.convert_to_tensor(x) for x in tree.leaves(metrics) if x is not None]
 
         specs = [tf.TensorSpec(each.shape[1:], each.dtype) for each in (rates, *columns)]
         update = tf.function(one, autograph=False).get_concrete_function(*specs)

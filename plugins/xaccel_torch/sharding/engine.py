@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 import xaccel
-from xaccel.plugin import Batch, Figures, Recipe, State, Step, mark, tree
+from xaccel.plugin import Batch, Metrics, Recipe, State, Step, mark, tree
 from xaccel_torch import internals, shards
 from xaccel_torch.optimizers.state import parameters_of
 from xaccel_torch.parallel.gather import Gathers
@@ -18,8 +18,8 @@ from xaccel_torch.sharding.model import ShardedModel, require_gathered
 from xaccel_torch.sharding.turns import Point, Turns
 from xaccel_torch.training.empty_batches import is_known_zero
 from xaccel_torch.training.engine import EngineHost, TorchEngine
-from xaccel_torch.training.figures import kept, loss_of
-from xaccel_torch.training.graph_outputs import copying_figures
+from xaccel_torch.training.graph_outputs import copying_metrics
+from xaccel_torch.training.metrics import kept, loss_of
 
 _INFERENCE = "inference"
 
@@ -55,7 +55,7 @@ class ShardedEngine(TorchEngine):
             )
         sharded.use_precision(recipe.precision)
         self._sharded, self._passes, self._turns = sharded, sharded.passes, sharded.passes.turns
-        self._step = copying_figures(self._in_precision(self._objective), host.device)
+        self._step = copying_metrics(self._in_precision(self._objective), host.device)
         self._step_gathers = _Gathers(host, self._turns)
         self._find_buffers = internals.buffer_finder(recipe.model)
         self._name = object()  # Of this engine's plans.
@@ -67,12 +67,12 @@ class ShardedEngine(TorchEngine):
         with super().training():
             yield
 
-    def add(self, batch: Batch, rows: int, last: bool) -> Figures | None:
-        figures, more = self._train_batch(batch, rows, last)
+    def add(self, batch: Batch, rows: int, last: bool) -> Metrics | None:
+        metrics, more = self._train_batch(batch, rows, last)
         while last and more:
             _, more = self._train_batch(None, 0, last)
         self._window_open = not last
-        return figures
+        return metrics
 
     def skip_batch(self) -> None:
         if self._inferring:
@@ -101,7 +101,7 @@ class ShardedEngine(TorchEngine):
             for key in [key for key in self._sharded.plans or () if key[0] == _INFERENCE]:
                 del (self._sharded.plans or {})[key]
 
-    def evaluate(self, batch: Batch, rows: int) -> Figures:
+    def evaluate(self, batch: Batch, rows: int) -> Metrics:
         return kept(self._infer(lambda: self._step(batch, rows, False), Point.BATCH)[1])
 
     def predictor(self, step: Step | None) -> Callable[[Batch], Batch]:
@@ -113,7 +113,7 @@ class ShardedEngine(TorchEngine):
         held = parameters_of([*self._recipe.optimizers, *self._recipe.resting])
         self._sharded.get_ready(self._host.groups, held if held else self._sharded.whole)
 
-    def _train_batch(self, batch: Batch, rows: int, last: bool) -> tuple[Figures | None, bool]:
+    def _train_batch(self, batch: Batch, rows: int, last: bool) -> tuple[Metrics | None, bool]:
         """One batch of every rank. Return this one's result, and whether any has another."""
         if not self._window_open:
             self._window_open = True
@@ -123,13 +123,13 @@ class ShardedEngine(TorchEngine):
         if (point := self._turns.meet(mine)) is not Point.BATCH:
             return None, point is not Point.END
         self._require_every_rank(batch is not None)
-        gathers, figures, result = self._step_gathers, None, None
+        gathers, metrics, result = self._step_gathers, None, None
 
         def forward() -> tuple[Tensor | None, Tensor | None]:
-            nonlocal figures, result
-            figures = _checked(self._step(batch, rows, True))
-            result = kept(dict(figures))  # Now, since a metric may be a view of a weight.
-            return loss_of(figures), gathers.link
+            nonlocal metrics, result
+            metrics = _checked(self._step(batch, rows, True))
+            result = kept(dict(metrics))  # Now, since a metric may be a view of a weight.
+            return loss_of(metrics), gathers.link
 
         with mark("forward"):
             roots = self._forward(None if batch is None else forward, (self._name, "forward"))
@@ -137,9 +137,9 @@ class ShardedEngine(TorchEngine):
         backward = self._passes.backward(self._sharded, (self._name, "backward"), idle=not roots)
         with mark("backward"):
             with backward, gathers.as_current():
-                empty = figures is not None and is_known_zero(figures["loss"][-1])
+                empty = metrics is not None and is_known_zero(metrics["loss"][-1])
                 self._passes.muted = empty and link is None
-                self._backward(figures, loss, last, link, shared=link is not None)
+                self._backward(metrics, loss, last, link, shared=link is not None)
                 gathers.finish_pass(idle=not roots)
             self._sharded.release()
             return result, self._passes.finish_backward(more=not last)

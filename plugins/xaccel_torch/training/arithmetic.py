@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from xaccel import DataError, Mean
-from xaccel.plugin import Arithmetic, Average, Batch, Figure, Model, Probabilities, is_keras
+from xaccel.plugin import Arithmetic, Average, Batch, MetricValue, Model, Probabilities, is_keras
 from xaccel_torch import internals
 from xaccel_torch.training.activations import LastActivations
 
@@ -47,7 +47,7 @@ class TorchArithmetic(Arithmetic):
             return model(inputs[0] if len(inputs) == 1 else list(inputs), training=training)
         return model(*inputs)
 
-    def cross_entropy(self, logits: Tensor, targets: Tensor) -> Figure:
+    def cross_entropy(self, logits: Tensor, targets: Tensor) -> MetricValue:
         logits, targets = _flat_classes(logits, targets)
         if not (logits.is_cpu or logits.is_cuda):
             total = functional.cross_entropy(widened(logits), targets, reduction="sum")
@@ -106,15 +106,15 @@ class TorchArithmetic(Arithmetic):
             return indices
         return indices.masked_fill(~_spread(mask, indices).bool(), _IGNORED)
 
-    def value(self, figure: Mean | Average) -> Tensor:
-        value, count = widened(torch.as_tensor(figure[0])), figure[1]
+    def value(self, metric: Mean | Average) -> Tensor:
+        value, count = widened(torch.as_tensor(metric[0])), metric[1]
         if not isinstance(count, Tensor):
-            mean = value if isinstance(figure, Average) else value / (count or 1)
+            mean = value if isinstance(metric, Average) else value / (count or 1)
             return mean if count else torch.zeros_like(mean)
         count = count.detach()
         if count.is_cpu and not torch.compiler.is_compiling() and not count and value.isnan():
             return torch.zeros_like(value)  # Its gradient is NaN too, which no mask would stop.
-        mean = value if isinstance(figure, Average) else value / count.masked_fill(count == 0, 1)
+        mean = value if isinstance(metric, Average) else value / count.masked_fill(count == 0, 1)
         return mean.masked_fill(count == 0, 0)
 
     def forward_with_activations(

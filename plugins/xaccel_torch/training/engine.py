@@ -17,8 +17,8 @@ from xaccel.plugin import (
     Batch,
     Culprit,
     Engine,
-    Figures,
     GradientWatcher,
+    Metrics,
     Objective,
     Ranks,
     Recipe,
@@ -35,9 +35,9 @@ from xaccel_torch.training.accumulation import LossWeighter
 from xaccel_torch.training.arithmetic import TorchArithmetic
 from xaccel_torch.training.divergence import DivergenceTracer
 from xaccel_torch.training.empty_batches import EmptyBatches, is_known_zero
-from xaccel_torch.training.figures import kept, loss_of
-from xaccel_torch.training.graph_outputs import copying_figures, keeping_gradients
+from xaccel_torch.training.graph_outputs import copying_metrics, keeping_gradients
 from xaccel_torch.training.losses import adapted
+from xaccel_torch.training.metrics import kept, loss_of
 from xaccel_torch.training.norm_rollback import NormRollback
 from xaccel_torch.training.step_gathers import StepGathers
 from xaccel_torch.training.update import OverflowFlag, clear, update
@@ -87,8 +87,8 @@ class TorchEngine(Engine):
         self._gathers = StepGathers(
             host.ranks, host.groups.device, host.device, self._weighter, strategy
         )
-        figures = copying_figures(self._in_precision(self._objective), host.device)
-        self._figures = self._gathers.around(figures)
+        metrics = copying_metrics(self._in_precision(self._objective), host.device)
+        self._figures = self._gathers.around(metrics)
         self._strategy = strategy
         self._parameters: list[Tensor] = []
         self._statistics = NormRollback()
@@ -122,28 +122,28 @@ class TorchEngine(Engine):
             with self._empty.explaining_divergence():
                 yield
 
-    def run_window(self, batches: Iterator[WindowItem]) -> tuple[list[Figures | None], bool]:
+    def run_window(self, batches: Iterator[WindowItem]) -> tuple[list[Metrics | None], bool]:
         if not self._recipe.resting:
             return super().run_window(batches)
         with self._others_frozen():
             return super().run_window(batches)
 
-    def add(self, batch: Batch, rows: int, last: bool) -> Figures | None:
+    def add(self, batch: Batch, rows: int, last: bool) -> Metrics | None:
         self._open_window()
         if self._synced_norms:
             self._require_every_rank(batch is not None)
         with self._strategy.forward_scope(), mark("forward"):
-            figures = unlearnt = None if batch is None else self._figures(batch, rows, True)
+            metrics = unlearnt = None if batch is None else self._figures(batch, rows, True)
         with mark("backward"), keeping_gradients(self._parameters, last):
             if (link := self._gathers.link) is not None:
                 # Before DDP starts to reduce, or the ranks' collectives could differ in order.
                 with self._gathers.backward_pass():
-                    self._backward(figures, loss_of(figures), False, link, shared=True)
+                    self._backward(metrics, loss_of(metrics), False, link, shared=True)
                 unlearnt = None
             shared = self._strategy.step_communicated() and not self._gathers.announced
             if not last or self._gathers.end_update(idle=batch is None):
                 self._backward(unlearnt, loss_of(unlearnt), last, None, shared or self._syncs())
-        return figures and kept(figures)
+        return metrics and kept(metrics)
 
     def skip_batch(self) -> None:
         self._require_every_rank(False)
@@ -186,7 +186,7 @@ class TorchEngine(Engine):
             for module, mode in modes:
                 module.training = mode
 
-    def evaluate(self, batch: Batch, rows: int) -> Figures:
+    def evaluate(self, batch: Batch, rows: int) -> Metrics:
         return kept(self._figures(batch, rows, False))
 
     def predictor(self, step: Step | None) -> Callable[[Batch], Batch]:
@@ -266,21 +266,21 @@ class TorchEngine(Engine):
 
     def _backward(
         self,
-        figures: Figures | None,
+        metrics: Metrics | None,
         loss: Tensor | None,
         last: bool,
         anchor: Tensor | None,
         shared: bool = False,
     ) -> None:
-        figure = figures["loss"] if figures else Average(0.0, 0)
+        metric = metrics["loss"] if metrics else Average(0.0, 0)
         if self._tracer is not None:
-            self._tracer.end_forward(loss if figure[-1] else None)
-        weight = self._weighter.weigh(figure, last, self._parameters, shared or self.one_divisor)
+            self._tracer.end_forward(loss if metric[-1] else None)
+        weight = self._weighter.weigh(metric, last, self._parameters, shared or self.one_divisor)
         if self._recipe.scaler is not None:
             weight = weight * self._recipe.scaler.value
-        if anchor is not None and is_known_zero(figure[-1]):
+        if anchor is not None and is_known_zero(metric[-1]):
             loss = None  # Rather than zero the gradients, which other ranks' losses add to.
-        masked = self._empty.masked(loss, figure[-1], self._parameters, anchor)
+        masked = self._empty.masked(loss, metric[-1], self._parameters, anchor)
         if last and self._strategy.reduces:
             with masked, self._strategy.reducing(loss, self._weighter.share()):
                 _run_backward(loss, weight, anchor)

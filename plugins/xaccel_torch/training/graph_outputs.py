@@ -14,18 +14,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xaccel.plugin import Figures, tree
+from xaccel.plugin import Metrics, tree
 from xaccel_torch import internals
 
 _NOTHING_TO_DO = contextlib.nullcontext()
 
 
-def copying_figures(step: Callable[..., Figures], device: torch.device) -> Callable[..., Figures]:
+def copying_metrics(step: Callable[..., Metrics], device: torch.device) -> Callable[..., Metrics]:
     """`step`, with a loss, counts and metrics that its next call leaves alone."""
 
-    def copying(*arguments: Any) -> Figures:
-        figures = step(*arguments)
-        return tree.map_leaves(_copy, figures) if internals.has_run_compiled_code() else figures
+    def copying(*arguments: Any) -> Metrics:
+        metrics = step(*arguments)
+        return tree.map_leaves(_copy, metrics) if internals.has_run_compiled_code() else metrics
 
     return step if device.type == "cpu" else copying
 

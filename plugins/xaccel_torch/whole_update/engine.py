@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 import xaccel
-from xaccel.plugin import Average, Batch, Figures, Recipe, WindowItem, mark
+from xaccel.plugin import Average, Batch, Metrics, Recipe, WindowItem, mark
 from xaccel_torch import internals
 from xaccel_torch.parallel.strategy import Strategy
 from xaccel_torch.tensors import autocast
 from xaccel_torch.training.arithmetic import widened
 from xaccel_torch.training.engine import EngineHost, TorchEngine, with_own_code
-from xaccel_torch.training.figures import kept
+from xaccel_torch.training.metrics import kept
 from xaccel_torch.training.norm_rollback import NormRollback
 from xaccel_torch.whole_update.cuda_graph import Replayed
 from xaccel_torch.whole_update.graph import Finish, Loss, Outcome, Purpose
@@ -44,7 +44,7 @@ class WholeUpdateEngine(TorchEngine):
         self._inputs = OptimizerInputs(recipe.optimizers, host.device)
         self._sums = Sums(host.device)
         self._replays = bool(host.options.get("cuda_graphs"))
-        self._captured: Callable[[Batch, int], Figures] = torch.compile(
+        self._captured: Callable[[Batch, int], Metrics] = torch.compile(
             with_own_code(self._step), backend=self._compile_backend, fullgraph=True, dynamic=False
         )
         self._captures = 0
@@ -56,7 +56,7 @@ class WholeUpdateEngine(TorchEngine):
         # On a device, the host runs ahead anyway, and batches that wait would take its memory.
         self.most_updates = 1 if host.capabilities.accelerator else 32
 
-    def run_window(self, batches: Iterator[WindowItem]) -> tuple[list[Figures | None], bool]:
+    def run_window(self, batches: Iterator[WindowItem]) -> tuple[list[Metrics | None], bool]:
         if not self._recipe.resting:
             return self._run_window(batches)
         with self._others_frozen():
@@ -64,7 +64,7 @@ class WholeUpdateEngine(TorchEngine):
 
     def run_updates(
         self, batches: list[tuple[Batch, int]], rates: list[list[list[float]]]
-    ) -> Iterator[Figures]:
+    ) -> Iterator[Metrics]:
         """No callback comes between these, so the optimizers are checked only for the first."""
         optimizers = self._recipe.optimizers
         self._inputs.refresh(1.0)
@@ -77,11 +77,11 @@ class WholeUpdateEngine(TorchEngine):
                     for optimizer, own in zip(optimizers, rates[place]):
                         self._host.optimizers.set_rates(optimizer, own)
                     self._inputs.refresh(1.0)
-                figures = self._run_step(batch, rows)
+                metrics = self._run_step(batch, rows)
                 binding, outcome = self._outcome or self._finish_uncompiled()
                 binding.adopt(outcome)
                 self._weights.constrain()
-                yield figures
+                yield metrics
                 if self._strategy.flags()[0]:  # The step has called stop, or a signal has.
                     break
         finally:
@@ -92,9 +92,9 @@ class WholeUpdateEngine(TorchEngine):
         self._in_burst = False
         super().discard()
 
-    def _run_window(self, batches: Iterator[WindowItem]) -> tuple[list[Figures | None], bool]:
+    def _run_window(self, batches: Iterator[WindowItem]) -> tuple[list[Metrics | None], bool]:
         scaler = self._recipe.scaler
-        found: list[Figures | None] = []
+        found: list[Metrics | None] = []
         self._open_window()
         self._inputs.refresh(1.0 if scaler is None else scaler.value)
         for batch, rows, last in batches:
@@ -124,7 +124,7 @@ class WholeUpdateEngine(TorchEngine):
         self._host.close_window()
         return applied
 
-    def _run_step(self, batch: Batch, rows: int) -> Figures:
+    def _run_step(self, batch: Batch, rows: int) -> Metrics:
         if not self._captures:
             self.on_compile()
         try:
@@ -143,18 +143,18 @@ class WholeUpdateEngine(TorchEngine):
                 self._uncaptured = None
             raise cannot_capture(internals.explain_compiler_error(error)) from error
 
-    def _step(self, batch: Batch, rows: int) -> Figures:
+    def _step(self, batch: Batch, rows: int) -> Metrics:
         """torch.compile captures this, or else runs it as it is."""
         with autocast(self._host.device.type, self._recipe.precision):
-            figures = self._objective(batch, rows, True)
-        loss: Any = figures["loss"]
+            metrics = self._objective(batch, rows, True)
+        loss: Any = metrics["loss"]
         if not isinstance(loss[0], Tensor):
             raise xaccel.ConfigError("The loss has no gradient. Return the tensor itself.")
         arguments = widened(loss[0]), loss[1], isinstance(loss, Average)
         if not torch.compiler.is_compiling():
             self._uncaptured = Loss(*arguments)
-        figures["loss"] = type(loss)(mark_loss(*arguments), loss[1])
-        return kept(figures, _copied, _copied)
+        metrics["loss"] = type(loss)(mark_loss(*arguments), loss[1])
+        return kept(metrics, _copied, _copied)
 
     def _compile_backend(self, step: GraphModule, examples: list[Any]) -> Compiled:
         """The backend for torch.compile. What it returns is called in the step's place."""

@@ -23,7 +23,9 @@ _COLLECTIVE = re.compile(
     r"/(xaccel/distributed|xaccel_torch/parallel/groups|torch/(distributed|autograd|nn/parallel)"
     r"|tensorflow/python/(eager|ops/gen_collective_ops))[/.]"
 )
-_WAITS_FOR_WORKERS = re.compile(r"/(torch/utils/data/dataloader|xaccel/loading/worker_pool)\.py")
+_WAITS_FOR_WORKERS = re.compile(r"/(torch/utils/data/dataloader|distributed/worker_pool)\.py")
+    r"/(torch/utils/data/dataloader|xaccel/distributed/worker_pool)\.py"
+)
 
 
 class Frame(NamedTuple):

@@ -9,19 +9,19 @@ import numpy as np
 from torch import Tensor
 
 import xaccel
-from xaccel.plugin import Array, Average, Figures, Observation, tree
+from xaccel.plugin import Array, Average, Metrics, Observation, tree
 from xaccel_torch import internals
 from xaccel_torch.training.arithmetic import widened
 
 
-def loss_of(figures: Figures | None) -> Tensor | None:
+def loss_of(metrics: Metrics | None) -> Tensor | None:
     """The tensor to differentiate, or None for a batch that has nothing to learn from."""
-    if figures is None:
+    if metrics is None:
         return None
-    figure: Any = figures["loss"]
-    if isinstance(figure[0], Tensor) and figure[0].requires_grad:
-        return widened(figure[0])
-    if figure.count:
+    metric: Any = metrics["loss"]
+    if isinstance(metric[0], Tensor) and metric[0].requires_grad:
+        return widened(metric[0])
+    if metric.count:
         raise xaccel.ConfigError(
             "The loss has no gradient. Return the tensor itself, without item() or detach(), and "
             "check that some parameter is not frozen."
@@ -45,20 +45,20 @@ def _number(value: Any) -> Any:
 
 
 def kept(
-    figures: Figures,
+    metrics: Metrics,
     scalar: Callable[[Any], Any] = _number,
     array: Callable[[Any], Any] = _detached,
-) -> Figures:
-    """The figures without their graph, and safe from later changes."""
-    for name, figure in figures.items():
-        if isinstance(figure, (Average, xaccel.Mean)):
-            figures[name] = type(figure)(scalar(figure[0]), scalar(figure[1]))
-        elif isinstance(figure, Observation):
-            parts = [tree.map_leaves(lambda x: _wide(array(x)), part) for part in figure]
-            figures[name] = Observation(*parts)
+) -> Metrics:
+    """The metrics without their graph, and safe from later changes."""
+    for name, metric in metrics.items():
+        if isinstance(metric, (Average, xaccel.Mean)):
+            metrics[name] = type(metric)(scalar(metric[0]), scalar(metric[1]))
+        elif isinstance(metric, Observation):
+            parts = [tree.map_leaves(lambda x: _wide(array(x)), part) for part in metric]
+            metrics[name] = Observation(*parts)
         else:
-            figures[name] = xaccel.Sum(_summable(array(figure.array)))
-    return figures
+            metrics[name] = xaccel.Sum(_summable(array(metric.array)))
+    return metrics
 
 
 def _wide(value: Any) -> Any:

@@ -45,16 +45,16 @@ class Observation(NamedTuple):
     mask: Tensor = None
 
 
-Figure = Union[Mean, Sum, Average, Observation]
+MetricValue = Union[Mean, Sum, Average, Observation]
 """For backends: a batch's loss, or one of its metrics."""
-Figures = dict[str, Figure]
+Metrics = dict[str, MetricValue]
 """For backends: a batch's `"loss"` and its metrics, by name."""
 
 
-def read_step(output: Tree, rows: Tensor, stateful: Collection[str] = ()) -> Figures:
+def read_step(output: Tree, rows: Tensor, stateful: Collection[str] = ()) -> Metrics:
     """The loss and the metrics that a user's step returned, for a batch of `rows` samples."""
     if not isinstance(output, Mapping):
-        return {"loss": read_figure("loss", output, rows)}
+        return {"loss": read_metric("loss", output, rows)}
     values = dict(output)
     if "loss" not in values:
         raise ConfigError(f'The step returned a dict without "loss". It has: {list(values)}.')
@@ -62,12 +62,12 @@ def read_step(output: Tree, rows: Tensor, stateful: Collection[str] = ()) -> Fig
         if name in values and not (type(values[name]) in (tuple, list) and len(values[name]) == 2):
             raise ConfigError(f"For the metric {name!r}, the step must return (outputs, targets).")
     return {
-        str(name): Observation(*value) if name in stateful else read_figure(name, value, rows)
+        str(name): Observation(*value) if name in stateful else read_metric(name, value, rows)
         for name, value in values.items()
     }
 
 
-def read_figure(name: str, value: Tensor, rows: Tensor) -> Figure:
+def read_metric(name: str, value: Tensor, rows: Tensor) -> MetricValue:
     """The loss or one metric, checked by its shape alone."""
     if isinstance(value, Sum):
         if name == "loss":

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Optional
 
+from xaccel.contract.metrics import Metrics
 from xaccel.contract.types import Batch, Step, Tensor, Tree
 from xaccel.contract.watching import Culprit, GradientWatcher
 from xaccel.errors import ConfigError
-from xaccel.training.figures import Figures
 
 WindowItem = tuple[Optional[Batch], int, bool]
 """The arguments of `Engine.add`."""
@@ -37,21 +37,21 @@ class Engine(ABC):
     applying = False
     """Set by `run_window` before the weights can change. The core clears it."""
 
-    def run_window(self, batches: Iterator[WindowItem]) -> tuple[list[Figures | None], bool]:
+    def run_window(self, batches: Iterator[WindowItem]) -> tuple[list[Metrics | None], bool]:
         """One update: `add` for each batch, and then `apply`. Return what they returned.
 
         Override it to run the whole update as one graph. The batches are read as they are needed.
         """
-        figures = [self.add(*item) for item in batches]
+        metrics = [self.add(*item) for item in batches]
         self.applying = True
-        return figures, self.apply()
+        return metrics, self.apply()
 
     @abstractmethod
     def training(self) -> AbstractContextManager[object]:
         """A scope around many updates. The first makes the ranks' weights equal to rank 0's."""
 
     @abstractmethod
-    def add(self, batch: Batch, rows: int, last: bool) -> Figures | None:
+    def add(self, batch: Batch, rows: int, last: bool) -> Metrics | None:
         """Add a batch's gradient to the window.
 
         Every rank ends every window with exactly one call in which `last` is true. A rank that has
@@ -82,7 +82,7 @@ class Engine(ABC):
         """A scope around `evaluate` and `predictor`, in which every rank has rank 0's model."""
 
     @abstractmethod
-    def evaluate(self, batch: Batch, rows: int) -> Figures:
+    def evaluate(self, batch: Batch, rows: int) -> Metrics:
         """A batch's loss and metrics, without gradients. Other ranks may not be calling it."""
 
     @abstractmethod
@@ -109,7 +109,7 @@ class Engine(ABC):
 
     def run_updates(
         self, batches: list[tuple[Batch, int]], rates: list[list[list[float]]]
-    ) -> Iterator[Figures]:
+    ) -> Iterator[Metrics]:
         """If `most_updates` is above 1: apply an update for each of the first `(batch, rows)`.
 
         It may take as few as it likes, or none. `rates[n]` has each optimizer's for update `n`.

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from xaccel.contract import tree
+from xaccel.contract.metrics import Average, Mean, MetricValue
 from xaccel.contract.types import Batch, Model, Tensor, Tree
 from xaccel.errors import ConfigError
-from xaccel.training.figures import Average, Figure, Mean
 
 
 class Probabilities(NamedTuple):
@@ -58,7 +58,7 @@ class Arithmetic(ABC):
         """The model's outputs."""
 
     @abstractmethod
-    def cross_entropy(self, logits: Tensor, targets: Tensor) -> Figure:
+    def cross_entropy(self, logits: Tensor, targets: Tensor) -> MetricValue:
         """Over the targets that are not -100."""
 
     @abstractmethod
@@ -89,7 +89,7 @@ class Arithmetic(ABC):
         """Integers in the logits' shape without the last axis, and -100 where `mask` is false."""
         raise self._lacks("class_indices", "sample weights, masks and class indices in floats")
 
-    def value(self, figure: Mean | Average) -> Tensor:
+    def value(self, metric: Mean | Average) -> Tensor:
         """The mean as a scalar tensor with its gradient, or 0 if the count is."""
         raise self._lacks("value", "a dict of losses")
 
@@ -111,7 +111,7 @@ class Arithmetic(ABC):
         """
         raise self._lacks("to_logits", "a model that ends in a sigmoid or a softmax")
 
-    def regularise(self, model: Model, loss: Figure) -> Figure:
+    def regularise(self, model: Model, loss: MetricValue) -> MetricValue:
         """The loss with the penalties that a Keras model's last call collected."""
         penalties = [self.mean(penalty).total for penalty in model.losses]
         if not penalties:
