@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 import xaccel
-from xaccel import storage
+from xaccel.checkpoints import files
 from xaccel.checkpoints.contents import RunCheckpoint
 from xaccel.distributed.collectives import reduce
 from xaccel.distributed.connections import connect
@@ -107,7 +107,7 @@ def ranks() -> None:
             runner.save(folder)
             sizes = {path.name: path.stat().st_size for path in Path(folder).iterdir()}
             before = io_bytes("rchar")
-            most = peak(lambda: storage.read(folder, size - 1))  # noqa: B023
+            most = peak(lambda: files.read(folder, size - 1))  # noqa: B023
             read = io_bytes("rchar") - before
         runner.backend.ranks = own
         print(f"{size} ranks: {sizes}. The last rank reads {read} bytes, and holds {most}")

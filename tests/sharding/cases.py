@@ -33,8 +33,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import xaccel
-from xaccel import storage
-from xaccel.storage import files
+from xaccel.checkpoints import files
 from xaccel.testing.expectations import notices
 from xaccel.testing.problems import Stream
 
@@ -340,7 +339,7 @@ def frozen_weights_are_left_out_and_checked(folder):
 
     run(backend.shard(with_lora(llama())), 1)
     (saved,) = folder.glob("checkpoint-*")
-    assert all("lora_" in key for key in storage.read(saved).models["model"])
+    assert all("lora_" in key for key in files.read(saved).models["model"])
     with pytest.raises(xaccel.CheckpointError, match="same base model"):
         run(backend.shard(with_lora(llama(seed=5))), 2)
     run(with_lora(llama()), 2)
@@ -365,7 +364,7 @@ def damage_is_found_on_every_rank_before_anything_changes(folder):
 
     full = OSError(28, "No space left on device") if backend.rank == 1 else None
     with (
-        mock.patch.object(files, "sync", side_effect=full),
+        mock.patch.object(files.disk, "sync", side_effect=full),
         pytest.raises(xaccel.CheckpointError, match=r"shard 1.*No space"),
     ):
         backend.save(folder / "sound", {"model": model})

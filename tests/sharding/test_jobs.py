@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import xaccel
-from xaccel import storage
+from xaccel.checkpoints import files
 
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE))
@@ -69,6 +69,6 @@ def test_ranks_killed_during_saves_end_with_an_unbroken_runs_weights(tmp_path):
         xaccel.get_backend().load(tmp_path / name, {"model": found[-1]})
     torch.testing.assert_close(*(each.state_dict() for each in found), rtol=0, atol=1e-6)
     assert (
-        storage.read(max((tmp_path / "broken").iterdir())).state["objects"]["progress"]["updates"]
+        files.read(max((tmp_path / "broken").iterdir())).state["objects"]["progress"]["updates"]
         == 40
     )

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import xaccel
-from xaccel import storage
+from xaccel.checkpoints import files
 
 ONE = [torch.ones(1, 1)]
 
@@ -181,7 +181,7 @@ def tune(backend, tmp_path):
 
 
 def newest(folder):
-    return storage.CheckpointFolder(folder, None).newest_first()[0]
+    return files.CheckpointFolder(folder, None).newest_first()[0]
 
 
 def test_frozen_weights_are_left_out_copied_once_and_checked(backend, tune, tmp_path, monkeypatch):
@@ -191,7 +191,7 @@ def test_frozen_weights_are_left_out_copied_once_and_checked(backend, tune, tmp_
     )
     tune(3, "broken")
     assert copies.count(600 * 600) == 2  # Once under each of its keys, for three saves.
-    assert set(storage.read(newest(tmp_path / "broken")).models["model"]) == {
+    assert set(files.read(newest(tmp_path / "broken")).models["model"]) == {
         "adapter.weight",
         "adapter.bias",
     }
@@ -207,7 +207,7 @@ def test_a_backend_that_cannot_compare_weights_saves_them_and_says_so(
     monkeypatch.setattr(type(backend), "fingerprints", xaccel.Backend.fingerprints)
     tune(1, "run")
     assert "leaves nothing out" in caplog.text
-    assert "base.weight" in storage.read(newest(tmp_path / "run")).models["model"]
+    assert "base.weight" in files.read(newest(tmp_path / "run")).models["model"]
 
 
 def nudge(model, updates):
@@ -226,5 +226,5 @@ def test_a_weight_that_changed_is_saved_although_it_is_frozen(tune, tmp_path, ch
     for updates in (3, 4, 6):
         resumed = tune(updates, "broken", callbacks=[Change()])
     torch.testing.assert_close(resumed, tune(6, "unbroken", callbacks=[Change()]), rtol=0, atol=0)
-    saved = storage.read(newest(tmp_path / "broken")).models["model"]
+    saved = files.read(newest(tmp_path / "broken")).models["model"]
     assert ("base.bias" in saved, "base.weight" in saved) == (True, False)

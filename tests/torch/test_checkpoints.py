@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler, swa_utils
 from torch.utils.data import DataLoader
 
 import xaccel
-from xaccel import storage
+from xaccel.checkpoints import files
 
 X = np.linspace(-1, 1, 24, dtype=np.float32).reshape(12, 2)
 
@@ -248,7 +248,7 @@ def test_a_runner_that_is_ahead_of_its_folder_loses_nothing(make, loader, tmp_pa
     runner.fit(loader, epochs=1, checkpoints=checkpoints)
     runner.train_epoch(loader)
     assert len(runner.fit(loader, epochs=2, checkpoints=checkpoints)) == 2
-    assert storage.CheckpointFolder(tmp_path, None).newest_first()[0].name.endswith("update-6")
+    assert files.CheckpointFolder(tmp_path, None).newest_first()[0].name.endswith("update-6")
 
 
 def test_writing_and_reading_each_make_one_copy(backend, tmp_path):

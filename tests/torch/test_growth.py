@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 import xaccel
+from xaccel.checkpoints.files import rank_file
 from xaccel.plugin import Ranks
-from xaccel.storage import pack, rank_file, unpack
+from xaccel.storage import pack, unpack
 from xaccel.training.training_data import TrainingData
 
 HERE = Path(__file__).parent

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import xaccel
-from xaccel import storage
+from xaccel.checkpoints import files
 from xaccel_torch.parallel import groups
 
 X = np.linspace(-1, 1, 24, dtype=np.float32).reshape(12, 2)
@@ -312,14 +312,14 @@ def test_a_value_of_the_wrong_type_is_refused_and_nothing_changes(backend, loade
     trained = make()
     trained.fit(train, loader, updates=4)
     trained.save(tmp_path / "sound")
-    sound, runner, tried = storage.read(tmp_path / "sound"), make(), 0
+    sound, runner, tried = files.read(tmp_path / "sound"), make(), 0
     before, drawn = copy.deepcopy(runner.model), backend.generators().get_state()
     for path, value in places(sound.state):
         if value is None and path[-1] == "state":
             continue  # Anything may stand there.
         wrong = [[7]] if isinstance(value, str) or value is None else "wrong"
         state = replaced(sound.state, path, wrong)
-        storage.write(tmp_path / "altered", dataclasses.replace(sound, state=state))
+        files.write(tmp_path / "altered", dataclasses.replace(sound, state=state))
         try:
             runner.load(tmp_path / "altered")
         except xaccel.CheckpointError:
@@ -431,10 +431,10 @@ def test_a_checkpoint_that_holds_an_infinite_loss_goes_on(backend, tmp_path, cap
     first, second = descend(backend, step), descend(backend, step)
     first.train_epoch(batches, max_updates=2)
     first.save(tmp_path / "c")
-    saved = storage.read(tmp_path / "c")
+    saved = files.read(tmp_path / "c")
     for part in ("totals", "period"):
         saved.state["objects"]["progress"][part]["means"]["loss"] = (math.inf, 2.0)
-    storage.write(tmp_path / "c", saved)
+    files.write(tmp_path / "c", saved)
     second.load(tmp_path / "c")
     assert second.train_epoch(batches).loss == -2.5
     assert "saved loss of this epoch is not finite" in caplog.text

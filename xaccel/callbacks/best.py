@@ -5,9 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from xaccel import storage
 from xaccel.callbacks.monitor import Monitor
-from xaccel.checkpoints import objects, transfer
+from xaccel.checkpoints import files, objects, transfer
 from xaccel.distributed.ranks import Ranks
 from xaccel.errors import CheckpointError
 
@@ -35,8 +34,8 @@ class Best:
         try:
             state = objects.validated(transfer.read(ranks, self.folder, lazily=True))
         except CheckpointError as error:
-            ours = ranks.from_main(storage.is_checkpoint(self.folder))
-            if isinstance(error, storage.NewerFormatError) or not ours:
+            ours = ranks.from_main(files.is_checkpoint(self.folder))
+            if isinstance(error, files.NewerFormatError) or not ours:
                 raise CheckpointError(
                     f"{self.folder} cannot hold the best checkpoint. {error}"
                 ) from error

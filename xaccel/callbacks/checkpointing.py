@@ -12,17 +12,16 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from xaccel import storage
 from xaccel.arguments import flag, path, whole
 from xaccel.callbacks.best import Best
 from xaccel.callbacks.callback import Callback
 from xaccel.callbacks.monitor import Monitor, scalars
 from xaccel.callbacks.signals import on_sigterm
-from xaccel.checkpoints import objects, transfer
+from xaccel.checkpoints import files, objects, transfer
 from xaccel.checkpoints.contents import RunCheckpoint
+from xaccel.checkpoints.files import CheckpointFolder, is_checkpoint
 from xaccel.contract.types import Batch
 from xaccel.errors import CheckpointError, ConfigError
-from xaccel.storage import CheckpointFolder, is_checkpoint
 
 if TYPE_CHECKING:
     from xaccel.training.runner import EpochRunner
@@ -192,7 +191,7 @@ class Saver(Resumer):
         if last:
             transfer.write(self._ranks, folder, snapshot)
         else:
-            self._writer.start(snapshot, folder, functools.partial(storage.write, folder))
+            self._writer.start(snapshot, folder, functools.partial(files.write, folder))
 
     def _save(self, runner: EpochRunner) -> None:
         snapshot, self._saved_at = self._capture(), _position(runner)
@@ -200,7 +199,7 @@ class Saver(Resumer):
         self._writer.start(snapshot, self._folder.directory / "checkpoint", add)
         self._set_alarm(runner)
 
-    def _capture(self) -> storage.Snapshot:
+    def _capture(self) -> files.Snapshot:
         self._writer.finish()  # First, so that the host never holds two copies.
         return self._contents.capture(frozen=self._settings.frozen)
 

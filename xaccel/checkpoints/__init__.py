@@ -1,1 +1,1 @@
-"""What goes into a checkpoint, and how it comes back. `xaccel.storage` has the files."""
+"""What goes into a checkpoint, and how it comes back. `files/` has the format on disk."""

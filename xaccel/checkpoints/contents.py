@@ -9,9 +9,10 @@ from typing import Protocol, cast
 
 from xaccel.checkpoints import objects
 from xaccel.checkpoints.average import WeightAverage
+from xaccel.checkpoints.files import Snapshot
 from xaccel.errors import CheckpointError
 from xaccel.hooks import BackendHooks
-from xaccel.storage import Snapshot, stored
+from xaccel.storage import stored
 from xaccel.storage.validation import validate
 
 _NEVER_DROPPED = tuple(name.split()[0] for name in (stored.OPTIMIZER, stored.SCHEDULER))

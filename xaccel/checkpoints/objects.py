@@ -11,14 +11,15 @@ from typing import cast
 from xaccel.checkpoints import optimizer_modes as modes
 from xaccel.checkpoints import start, transfer
 from xaccel.checkpoints.average import WeightAverage, average_of
+from xaccel.checkpoints.files import Snapshot
+from xaccel.checkpoints.files.overlays import with_whole_models
 from xaccel.checkpoints.optimizer_part import OptimizerPart, must_be_finite
 from xaccel.checkpoints.parts import ModelPart, StatePart
 from xaccel.checkpoints.rank_state import add_what_differs, collect, own_state
 from xaccel.contract.types import State
 from xaccel.errors import CheckpointError, ConfigError
 from xaccel.hooks import BackendHooks
-from xaccel.storage import Snapshot, stored, validation
-from xaccel.storage.overlays import with_whole_models
+from xaccel.storage import stored, validation
 from xaccel.storage.stored import SavedChecksum, SavedRank, SavedState
 
 LeftOut = dict[str, dict[str, SavedChecksum]]

@@ -9,10 +9,11 @@ import hashlib
 import logging
 from collections.abc import Callable, Mapping
 
+from xaccel.checkpoints.files import rank_states
 from xaccel.checkpoints.parts import ModelPart, StatePart
 from xaccel.contract.types import State
 from xaccel.distributed.ranks import Ranks
-from xaccel.storage import pack, rank_states
+from xaccel.storage import pack
 from xaccel.storage.stored import SavedRank, SavedState
 
 

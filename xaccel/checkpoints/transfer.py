@@ -11,14 +11,15 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
-from xaccel import storage
+from xaccel.checkpoints import files
+from xaccel.checkpoints.files import CheckpointFolder, NewerFormatError, Snapshot, plain_weights
+from xaccel.checkpoints.files.overlays import with_whole_models
+from xaccel.checkpoints.files.staging import Staging
 from xaccel.contract.types import State
 from xaccel.diagnostics import request as recording
 from xaccel.distributed.ranks import Ranks
 from xaccel.errors import CheckpointError, ConfigError
-from xaccel.storage import CheckpointFolder, HostTensor, NewerFormatError, Snapshot, plain_weights
-from xaccel.storage.overlays import with_whole_models
-from xaccel.storage.staging import Staging
+from xaccel.storage import HostTensor
 from xaccel.storage.stored import MODEL
 from xaccel.storage.validation import validated
 
@@ -42,7 +43,7 @@ class Writer:
             self._staging = Staging(Path(place), token, snapshot.shard_count)
             snapshot = dataclasses.replace(snapshot, staging=self._staging)
             if self._ranks.rank < snapshot.shard_count:
-                self._shard = self._thread.submit(storage.write_shard, snapshot, self._ranks.rank)
+                self._shard = self._thread.submit(files.write_shard, snapshot, self._ranks.rank)
         if self._ranks.is_main:
             self._commit = self._thread.submit(commit, snapshot)
 
@@ -94,11 +95,11 @@ def write(ranks: Ranks, directory: Path, snapshot: Snapshot) -> None:
     if not snapshot.shard_count:
         with ranks.failing_together(CheckpointError):
             if ranks.is_main:
-                storage.write(directory, snapshot)
+                files.write(directory, snapshot)
         return
     writer = Writer(ranks)
     try:
-        writer.start(snapshot, directory, functools.partial(storage.write, directory))
+        writer.start(snapshot, directory, functools.partial(files.write, directory))
         writer.finish()
     finally:
         writer.close()
@@ -107,12 +108,12 @@ def write(ranks: Ranks, directory: Path, snapshot: Snapshot) -> None:
 def is_absent(ranks: Ranks, directory: str | os.PathLike[str]) -> bool:
     """Whether the main rank finds nothing there. Every rank gets its answer."""
     with ranks.failing_together(CheckpointError):
-        absent = ranks.is_main and storage.is_absent(directory)
+        absent = ranks.is_main and files.is_absent(directory)
     return ranks.any(absent)[0]
 
 
 def read(ranks: Ranks, directory: Path, *, lazily: bool) -> Snapshot:
-    """One checkpoint, or the newest intact one in a run's folder. See `storage.read`."""
+    """One checkpoint, or the newest intact one in a run's folder. See `files.read`."""
     with ranks.failing_together(CheckpointError):
         found = candidates(directory) if ranks.is_main else []
     errors: list[str] = []  # Not the errors themselves, whose tracebacks hold what was read.
@@ -120,9 +121,9 @@ def read(ranks: Ranks, directory: Path, *, lazily: bool) -> Snapshot:
         snapshot, problem = None, None
         with ranks.failing_together(CheckpointError):
             try:
-                snapshot = storage.read(folder, ranks.rank, readers=ranks.size, lazily=lazily)
+                snapshot = files.read(folder, ranks.rank, readers=ranks.size, lazily=lazily)
             except CheckpointError as error:
-                newer, visible = isinstance(error, NewerFormatError), storage.is_checkpoint(folder)
+                newer, visible = isinstance(error, NewerFormatError), files.is_checkpoint(folder)
                 problem = ranks.rank, newer, visible, str(error)
         if (problem := ranks.combine(problem, _first)) is None:
             assert snapshot is not None
@@ -157,7 +158,7 @@ def open_weights(ranks: Ranks, source: Path) -> dict[str, HostTensor]:
     Call it on every rank. A tensor's values are read only when its `rows` are asked for.
     """
     with ranks.failing_together(CheckpointError):
-        ours = ranks.is_main and any(map(storage.is_checkpoint, candidates(source)))
+        ours = ranks.is_main and any(map(files.is_checkpoint, candidates(source)))
     if ranks.any(ours)[0]:
         return weights_of(read(ranks, source, lazily=True), None)
     with ranks.failing_together(CheckpointError):

@@ -7,8 +7,8 @@ import sys
 
 from xaccel.arguments import path
 from xaccel.checkpoints import transfer
+from xaccel.checkpoints.files import plain_weights
 from xaccel.distributed.ranks import Ranks
-from xaccel.storage import plain_weights
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:

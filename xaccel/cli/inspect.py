@@ -9,11 +9,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from xaccel import storage
 from xaccel.arguments import path
-from xaccel.checkpoints import objects, transfer
+from xaccel.checkpoints import files, objects, transfer
+from xaccel.checkpoints.files import commits, manifest
 from xaccel.errors import CheckpointError
-from xaccel.storage import commits, manifest, stored
+from xaccel.storage import stored
 from xaccel.storage.validation import validate
 
 # The names under which a runner stores its objects, and what each one is.
@@ -48,7 +48,7 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _contents(folder: Path) -> dict[str, Any]:
-    snapshot = storage.read(folder, 0, lazily=True)
+    snapshot = files.read(folder, 0, lazily=True)
     names, state = objects.saved_names(snapshot), objects.state_of(snapshot)
     listed = manifest.load(commits.current(folder))
     run = state["objects"].get(stored.RUN_STATE) if stored.TRAINING_DATA in names else None

@@ -18,6 +18,7 @@ from typing import Any
 
 from xaccel import heartbeat
 from xaccel.callbacks.signals import ECHO_SECONDS
+from xaccel.checkpoints.files.locks import ATTEMPT
 from xaccel.diagnostics import porting
 from xaccel.distributed.cluster import is_loopback
 from xaccel.distributed.restarts import RESTARTS
@@ -29,7 +30,6 @@ from xaccel.launch.failure import Failure, describe_status, explain, find_cause
 from xaccel.launch.layout import Layout
 from xaccel.launch.output import Relay
 from xaccel.launch.torchrun import Restarts
-from xaccel.storage.locks import ATTEMPT
 
 _REPORT_SECONDS = 1.0  # For the other ranks to report their failures.
 _KILL_SECONDS = 10.0  # For a killed process to disappear.

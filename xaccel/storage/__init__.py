@@ -1,30 +1,13 @@
-"""Checkpoints on disk, with no framework. docs/checkpoint-format.md describes the format."""
+"""State as plain data: tensors on the host, trees of values, and their encoding as bytes.
 
-from xaccel.storage.folder import CheckpointFolder
-from xaccel.storage.history import History
-from xaccel.storage.manifest import NewerFormatError
+Checkpoints, records and the messages between ranks all use these, so this is the bottom layer.
+`stored.py` declares the names and fields of saved state, and `validation.py` checks them.
+`xaccel.checkpoints.files` lays a checkpoint out on the disk.
+"""
+
 from xaccel.storage.packing import pack, unpack
-from xaccel.storage.rank_file import rank_states
 from xaccel.storage.slices import HostSlice
-from xaccel.storage.snapshots import Snapshot, is_absent, is_checkpoint, read, write, write_shard
 from xaccel.storage.tensors import HostTensor
 from xaccel.storage.trees import copy_for_saving, map_tensors
 
-__all__ = [
-    "CheckpointFolder",
-    "History",
-    "HostSlice",
-    "HostTensor",
-    "NewerFormatError",
-    "Snapshot",
-    "copy_for_saving",
-    "is_absent",
-    "is_checkpoint",
-    "map_tensors",
-    "pack",
-    "rank_states",
-    "read",
-    "unpack",
-    "write",
-    "write_shard",
-]
+__all__ = ["HostSlice", "HostTensor", "copy_for_saving", "map_tensors", "pack", "unpack"]

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+from xaccel.checkpoints.files import History
 from xaccel.contract.types import State
-from xaccel.storage import History
 from xaccel.storage.stored import RUN_STATE, SavedResult, SavedRun, SavedTotals
 from xaccel.storage.validation import validate
 from xaccel.training import output_losses

@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from xaccel import storage
+from xaccel.checkpoints import files
+from xaccel.checkpoints.files import manifest, plain_weights
+from xaccel.checkpoints.files.staging import Staging
 from xaccel.cli import main
-from xaccel.storage import HostSlice, manifest, plain_weights
-from xaccel.storage.staging import Staging
+from xaccel.storage import HostSlice
 
 FIXTURES = Path(__file__).parents[2] / "compatibility" / "fixtures"
 SHARDS = FIXTURES / "format-2" / "shards"
@@ -21,7 +22,7 @@ SHARDS = FIXTURES / "format-2" / "shards"
 
 def write_sharded(folder, arrays, ranks):
     """As so many ranks would, one after another."""
-    state = storage.read(SHARDS).state
+    state = files.read(SHARDS).state
     state = {**state, "models": {"model": {}}, "optimizers": {}, "bases": {}}
     staging = Staging(folder, "token", ranks)
     for rank in reversed(range(ranks)):
@@ -32,15 +33,15 @@ def write_sharded(folder, arrays, ranks):
             )
             for key, a in arrays.items()
         }
-        snapshot = storage.Snapshot({"model": slices}, state, shard_count=ranks, staging=staging)
-        storage.write_shard(snapshot, rank)
-    storage.write(folder, snapshot)
+        snapshot = files.Snapshot({"model": slices}, state, shard_count=ranks, staging=staging)
+        files.write_shard(snapshot, rank)
+    files.write(folder, snapshot)
 
 
 def test_any_run_of_rows_is_read_from_the_shards_that_hold_it(tmp_path):
     arrays = {str(n): np.arange(2 * n, dtype=np.float32).reshape(n, 2) for n in (1, 4, 5, 7)}
     write_sharded(tmp_path / "saved", arrays, 4)
-    for key, tensor in storage.read(tmp_path / "saved").models["model"].items():
+    for key, tensor in files.read(tmp_path / "saved").models["model"].items():
         for stop in range(int(key) + 1):
             for start in range(stop + 1):
                 np.testing.assert_array_equal(
@@ -88,11 +89,11 @@ def test_inspect_says_what_is_held(capsys):
 
 
 def test_inspect_puts_a_runners_stored_names_in_plain_words(tmp_path, capsys):
-    saved = storage.read(SHARDS)
+    saved = files.read(SHARDS)
     added = ["scaler", "metrics", "scheduler 0 StepLR", "callback EarlyStopping 0", "extra my bank"]
     objects = {**saved.state["objects"], **{name: {} for name in added}}
     state = {**saved.state, "models": {}, "optimizers": {}, "objects": objects}
-    storage.write(tmp_path, storage.Snapshot({}, state))
+    files.write(tmp_path, files.Snapshot({}, state))
     assert main(["inspect", str(tmp_path)]) == 0
     assert capsys.readouterr().out.splitlines()[-1] == (
         "also: EarlyStopping callback, extra 'my bank', position in the training data, "
@@ -104,8 +105,8 @@ def test_inspect_puts_a_runners_stored_names_in_plain_words(tmp_path, capsys):
 
 def test_inspect_keeps_the_names_that_a_user_chose(tmp_path, capsys):
     own = {"objects": {"progress": {}}, "ranks": [{"random": {}, "objects": {}}]}
-    state = {**storage.read(SHARDS).state, "models": {}, "optimizers": {}, **own}
-    storage.write(tmp_path, storage.Snapshot({}, state))
+    state = {**files.read(SHARDS).state, "models": {}, "optimizers": {}, **own}
+    files.write(tmp_path, files.Snapshot({}, state))
     assert main(["inspect", str(tmp_path)]) == 0
     assert capsys.readouterr().out.splitlines()[-1] == "also: 'progress'"
 

@@ -7,7 +7,8 @@ import safetensors
 import safetensors.numpy
 
 from xaccel import CheckpointError
-from xaccel.storage import HostTensor, Snapshot, read, tensor_files, tensors, write
+from xaccel.checkpoints.files import Snapshot, read, write
+from xaccel.storage import HostTensor, tensor_files, tensors
 
 NUMPY_DTYPES = [
     "bool",

@@ -7,16 +7,8 @@ import numpy as np
 import pytest
 
 from xaccel import CheckpointError
-from xaccel.storage import (
-    HostTensor,
-    Snapshot,
-    copy_for_saving,
-    map_tensors,
-    pack,
-    read,
-    unpack,
-    write,
-)
+from xaccel.checkpoints.files import Snapshot, read, write
+from xaccel.storage import HostTensor, copy_for_saving, map_tensors, pack, unpack
 
 HASHABLE = [
     *(None, True, False, 0, -1, 2**53, -(2**64), 7**9000, 0.1, -0.0, 1.0, 5e-324),

@@ -55,13 +55,13 @@ def test_a_job_goes_on_without_a_machine_and_takes_it_back(make_hosts, make_job,
 
 # It needs no framework, and stops on SIGTERM as `fit` does.
 AGREEING = """
-import signal, sys, time, xaccel.storage
+import signal, sys, time, xaccel.checkpoints.files
 from xaccel.plugin import Cluster, host_ranks
 ranks, heard = host_ranks(Cluster.from_environment()), []
 signal.signal(signal.SIGTERM, lambda *_: heard.append(1))
 ranks.any(False)
 if ranks.rank == ranks.size - 1:  # As rank 0 does, which may be on any machine.
-    folder = xaccel.storage.CheckpointFolder(sys.argv[1], None).__enter__()
+    folder = xaccel.checkpoints.files.CheckpointFolder(sys.argv[1], None).__enter__()
 ranks.any(False)
 print(f"running on {ranks.size}")
 while not ranks.any(bool(heard))[0]:

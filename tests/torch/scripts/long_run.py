@@ -30,7 +30,7 @@ def fit(runner, updates, **options):
 
 
 if __name__ == "__main__":
-    from xaccel.storage import history, rank_file
+    from xaccel.checkpoints.files import history, rank_file
 
     history.SHORT_ENTRIES = rank_file.FEW_RANKS = 1  # So that the fixture is small.
     runner = make(xaccel.get_backend("torch-cpu"))

@@ -24,8 +24,6 @@ _COLLECTIVE = re.compile(
     r"|tensorflow/python/(eager|ops/gen_collective_ops))[/.]"
 )
 _WAITS_FOR_WORKERS = re.compile(r"/(torch/utils/data/dataloader|distributed/worker_pool)\.py")
-    r"/(torch/utils/data/dataloader|xaccel/distributed/worker_pool)\.py"
-)
 
 
 class Frame(NamedTuple):
@@ -186,4 +184,5 @@ def _line(stack: Stack) -> str:
 
 
 def _is_busy(thread: Stack) -> bool:
-    return any(frame.is_users or "/xaccel/storage/" in frame.file for frame in thread)
+    saving = ("/xaccel/checkpoints/files/", "/xaccel/storage/")
+    return any(frame.is_users or any(path in frame.file for path in saving) for frame in thread)

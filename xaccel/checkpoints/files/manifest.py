@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from xaccel.checkpoints.files import disk
 from xaccel.errors import CheckpointError
-from xaccel.storage import files, strict_json
+from xaccel.storage import strict_json
 from xaccel.storage.strict_json import expect
 
 FORMAT = "xaccel-checkpoint"
@@ -39,7 +40,7 @@ class NewerFormatError(CheckpointError):
 class Manifest:
     """The digest of each file, the file of each model, the encoded state, and any `shards`."""
 
-    digests: dict[str, files.FileDigest]
+    digests: dict[str, disk.FileDigest]
     models: dict[str, str]
     state: Any
     shards: Any = None
@@ -75,13 +76,13 @@ def save(folder: Path, manifest: Manifest) -> None:
     }
     data = strict_json.dump(fields)
     checksum = hashlib.sha256(data).hexdigest()
-    files.create(folder / NAME, [data.replace(_BLANK.encode(), checksum.encode(), 1)])
+    disk.create(folder / NAME, [data.replace(_BLANK.encode(), checksum.encode(), 1)])
 
 
 def load(folder: Path) -> Manifest:
     """Read and check the manifest, apart from its state, which only decoding can check."""
     path = folder / NAME
-    with files.reading(path), files.open_plain(path) as file:
+    with disk.reading(path), disk.open_plain(path) as file:
         strict_json.check_size(path.stat().st_size)
         data = file.read()
         # Parsing comes last, because it takes seconds on a large file of rubbish.
@@ -102,7 +103,7 @@ def is_our_file(name: str) -> bool:
 def is_ours(folder: Path) -> bool:
     """Return whether the folder has a manifest that opens like ours, whatever follows."""
     try:
-        with files.open_plain(folder / NAME) as file:
+        with disk.open_plain(folder / NAME) as file:
             opening = file.read(4096)
     except (OSError, ValueError):
         return False
@@ -149,7 +150,7 @@ def _understand(fields: dict[str, Any], feature_files: list[str]) -> Manifest:
         if not (_TENSOR_FILE.fullmatch(name) or name in feature_files):
             raise ValueError(f"'files' names {name[:200]!r}, which is no file of a checkpoint")
         digest = expect(entry, dict, f"the entry for {name}")
-        digests[name] = files.FileDigest(
+        digests[name] = disk.FileDigest(
             expect(digest.get("size"), int, f"the 'size' of {name}"),
             expect(digest.get("sha256"), str, f"the 'sha256' of {name}"),
         )

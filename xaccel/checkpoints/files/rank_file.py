@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from xaccel.storage import files
+from xaccel.checkpoints.files import disk
 from xaccel.storage.packing import unpack, unpack_record
 
 # Up to this many, the ranks' states are part of the state, as format 1 has it.
@@ -39,11 +39,11 @@ def rank_states(packed: list[bytes]) -> Any:
     return PackedRanks(packed) if len(packed) > FEW_RANKS else list(map(unpack, packed))
 
 
-def read(path: Path, expected: files.FileDigest, rank: int | None) -> tuple[list[Any], int]:
+def read(path: Path, expected: disk.FileDigest, rank: int | None) -> tuple[list[Any], int]:
     """Every rank's state, or only the one that falls to `rank`, and how many there are."""
     if not rank:  # Rank 0 chooses the checkpoint for all, so it must find any damage.
-        files.verify(path, expected)
-    with files.reading(path), files.open_plain(path) as file:
+        disk.verify(path, expected)
+    with disk.reading(path), disk.open_plain(path) as file:
 
         def take(offset: int, length: int) -> bytes:
             if offset + length > min(expected.size, path.stat().st_size):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from xaccel.storage import files, manifest
+from xaccel.checkpoints.files import disk, manifest
 from xaccel.storage.slices import HostSlice, LazyTensor
 from xaccel.storage.strict_json import expect, expect_sizes
 from xaccel.storage.tensors import DTYPES, HostTensor
@@ -64,27 +64,27 @@ class Shards:
         self.tensors: dict[str, HostTensor] = {}
         self.models: dict[str, dict[str, HostTensor]] = {}
         if self.count:
-            with files.reading(folder / manifest.NAME):
+            with disk.reading(folder / manifest.NAME):
                 self._understand(expect(listed.shards, dict, "'shards'"))
 
     def verify(self, numbers: Iterable[int]) -> None:
         """Check these files' checksums, and that each holds exactly its own rows."""
         for number in numbers:
             path = self._folder / manifest.shard_file(number)
-            files.verify(path, self._digests[path.name])
-            found = {name: (t.dtype, t.shape) for name, t in files.open_lazily(path).items()}
+            disk.verify(path, self._digests[path.name])
+            found = {name: (t.dtype, t.shape) for name, t in disk.open_lazily(path).items()}
             wanted = {}
             for name, tensor in self.tensors.items():
                 step = self._steps[name]
                 if (rows := min(step, tensor.shape[0] - number * step)) > 0:
                     wanted[name] = tensor.dtype, (rows, *tensor.shape[1:])
-            with files.reading(path):
+            with disk.reading(path):
                 if found != wanted:
                     raise ValueError(f"it does not hold the slices that {manifest.NAME} lists")
 
     def _understand(self, fields: dict[str, Any]) -> None:
         folder = self._folder
-        opened = functools.cache(lambda n: files.open_lazily(folder / manifest.shard_file(n)))
+        opened = functools.cache(lambda n: disk.open_lazily(folder / manifest.shard_file(n)))
         for name, entry in expect(fields.get("tensors"), dict, "the sharded 'tensors'").items():
             dtype = expect(expect(entry, dict, name).get("dtype"), str, f"the dtype of {name}")
             shape = tuple(expect_sizes(entry.get("shape"), f"the shape of {name}"))

@@ -17,7 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from xaccel.storage import files, manifest, trees
+from xaccel.checkpoints.files import disk, manifest
+from xaccel.storage import trees
 from xaccel.storage.packing import pack, unpack_record
 
 # Up to both limits, the history is part of the state, as format 1 has it.
@@ -95,7 +96,7 @@ class HistoryWriter:
         self._files: list[_Written] = []  # The older one first.
         self._warned = False
 
-    def write(self, history: LongHistory, partial: Path, folder: Path) -> files.FileDigest:
+    def write(self, history: LongHistory, partial: Path, folder: Path) -> disk.FileDigest:
         """Put the history's file in `partial`, which is about to become `folder`."""
         path = partial / manifest.HISTORY_FILE
         continued = self._link(history, path)
@@ -108,11 +109,11 @@ class HistoryWriter:
                     digest.update(piece)
                     file.write(piece)
             file.flush()
-            files.sync(file.fileno())
+            disk.sync(file.fileno())
             size = file.tell()
         written = _Written(folder / path.name, history.entries, history.count, digest, stamp(path))
         self._files = [*(each for each in self._files if each is not continued), written][-2:]
-        return files.FileDigest(size, digest.hexdigest())
+        return disk.FileDigest(size, digest.hexdigest())
 
     def wrote(self, found: tuple[int, ...]) -> bool:
         """Whether this is the stamp of a file that nothing has changed since we added to it."""
@@ -148,11 +149,11 @@ def stamp(path: Path) -> tuple[int, ...]:
     return stat.st_ino, stat.st_size, stat.st_mtime_ns
 
 
-def read(path: Path, expected: files.FileDigest) -> list[Any]:
+def read(path: Path, expected: disk.FileDigest) -> list[Any]:
     """The entries in this checkpoint's part of the file."""
-    files.verify(path, expected, grows=True)
+    disk.verify(path, expected, grows=True)
     entries: list[Any] = []
-    with files.reading(path), files.open_plain(path) as file:
+    with disk.reading(path), disk.open_plain(path) as file:
         while left := expected.size - file.tell():
             length = int.from_bytes(file.read(_LENGTH.size), "little")
             if length > left - _LENGTH.size:

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from xaccel import CheckpointError
-from xaccel.storage import NewerFormatError, is_checkpoint, read, write
+from xaccel.checkpoints.files import NewerFormatError, is_checkpoint, read, write
 
 FILES = ["manifest.json", "model.safetensors", "state.safetensors"]
 WRONG = [None, True, -1, 1.5, 10**30, "", "O", "<U0", "<f3", [], [[]], [2**62] * 2, {}, {"a": 1}]

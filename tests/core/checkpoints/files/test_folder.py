@@ -4,11 +4,11 @@ import shutil
 import pytest
 
 from xaccel import CheckpointError, ConfigError, DivergedError
-from xaccel.storage import CheckpointFolder, files, read
+from xaccel.checkpoints.files import CheckpointFolder, disk, read
 
 HOLDER = """
 import os, sys
-from xaccel.storage import CheckpointFolder
+from xaccel.checkpoints.files import CheckpointFolder
 
 with CheckpointFolder(sys.argv[1], None):
     if os.fork() == 0:
@@ -73,7 +73,7 @@ def test_damaged_checkpoints_are_listed_and_do_not_count(tmp_path, snapshot, sam
 
 
 def test_untouched_checkpoints_are_not_read_again_at_each_save(tmp_path, snapshot, monkeypatch):
-    monkeypatch.setattr(files, "verify", lambda path, seal: pytest.fail(f"{path} was read"))
+    monkeypatch.setattr(disk, "verify", lambda path, seal: pytest.fail(f"{path} was read"))
     with CheckpointFolder(tmp_path, 2) as run_folder:
         for value in range(4):
             run_folder.add(snapshot(value), value)

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from xaccel import CheckpointError, DivergedError
-from xaccel.storage import HostTensor, Snapshot, is_checkpoint, read, strict_json, write
+from xaccel.checkpoints.files import Snapshot, is_checkpoint, read, write
+from xaccel.storage import HostTensor, strict_json
 
 
 def contents(folder):

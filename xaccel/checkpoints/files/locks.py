@@ -12,8 +12,8 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
+from xaccel.checkpoints.files import disk
 from xaccel.errors import CheckpointError
-from xaccel.storage import files
 
 ATTEMPT = "XACCEL_ATTEMPT"
 """Two words from a launcher that may lose a machine: one for the job, one for this start of it."""
@@ -63,7 +63,7 @@ def _acquire(file: Path, folder: Path) -> int:
             if not _lock(descriptor, file, folder):
                 file.unlink()  # Its holder keeps a lock that no longer has a name.
             # The last holder may have removed the file between our opening and our locking it.
-            files.refresh(file.parent)
+            disk.refresh(file.parent)
             if os.path.samestat(os.fstat(descriptor), file.stat()):
                 _write_attempt(descriptor)
                 return descriptor
@@ -91,7 +91,7 @@ def _lock(descriptor: int, file: Path, folder: Path) -> bool:
                 f"Another run is writing to {folder}. Stop it, or give this run a folder of its "
                 f"own. If that run's machine has crashed, NFS may keep its lock: delete {file}."
             ) from None
-        if error.errno not in (*files.UNSUPPORTED, errno.ENOLCK):
+        if error.errno not in (*disk.UNSUPPORTED, errno.ENOLCK):
             raise
         _warn_once()
     return True
@@ -105,7 +105,7 @@ def _write_attempt(descriptor: int) -> None:
     if _attempt() or os.fstat(descriptor).st_size:
         os.ftruncate(descriptor, 0)
         os.pwrite(descriptor, _attempt(), 0)
-        files.sync(descriptor)
+        disk.sync(descriptor)
 
 
 @cache

@@ -16,9 +16,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from xaccel.checkpoints.files import disk, manifest
+from xaccel.checkpoints.files.locks import locked
 from xaccel.errors import CheckpointError
-from xaccel.storage import files, manifest
-from xaccel.storage.locks import locked
 
 HIDDEN = re.compile(r"\.(?P<name>.+)\.xaccel-(?P<role>partial|previous|lock)")
 _TRASH = ".xaccel-trash-"
@@ -27,7 +27,7 @@ _TRASH = ".xaccel-trash-"
 def current(folder: Path) -> Path:
     """Return where the folder's contents are: elsewhere, if a kill cut a replacement short."""
     real = Path(os.path.realpath(folder))
-    files.refresh(*reversed(real.parents), real)  # Another machine may have only just saved it.
+    disk.refresh(*reversed(real.parents), real)  # Another machine may have only just saved it.
     previous = _hidden(real, "previous")
     return previous if previous.is_dir() and not _is_committed(folder) else folder
 
@@ -129,11 +129,11 @@ def _rename(source: Path, target: Path) -> None:
         source.rename(target)
     except OSError as error:
         # If an NFS server's answer is lost, the client asks again, and the second attempt fails.
-        files.refresh(target.parent)
+        disk.refresh(target.parent)
         with suppress(OSError):
             if not source.exists() and os.path.samestat(before, target.lstat()):
                 return
-        if error.errno not in (*files.UNSUPPORTED, errno.EPERM, errno.EXDEV):
+        if error.errno not in (*disk.UNSUPPORTED, errno.EPERM, errno.EXDEV):
             raise
         raise CheckpointError(
             f"Cannot rename a folder in {target.parent} ({error.strerror}), which is how a "
@@ -157,6 +157,6 @@ def _delete(folder: Path) -> None:
 def _sync(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        files.sync(descriptor)
+        disk.sync(descriptor)
     finally:
         os.close(descriptor)

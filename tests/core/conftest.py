@@ -7,7 +7,8 @@ from collections import deque
 import numpy as np
 import pytest
 
-from xaccel.storage import HostTensor, Snapshot
+from xaccel.checkpoints.files import Snapshot
+from xaccel.storage import HostTensor
 
 
 @pytest.fixture

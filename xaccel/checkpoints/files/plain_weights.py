@@ -8,8 +8,9 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+from xaccel.checkpoints.files import commits, disk
 from xaccel.errors import CheckpointError
-from xaccel.storage import commits, files, tensor_files
+from xaccel.storage import tensor_files
 from xaccel.storage.strict_json import expect
 from xaccel.storage.tensors import HostTensor
 
@@ -26,14 +27,14 @@ def is_there(path: Path) -> bool:
 def read(path: Path) -> dict[str, HostTensor]:
     """The tensors of a file, or of a model's folder. Their values are read when asked for."""
     if not path.is_dir() or (path / _SINGLE).exists():
-        return files.open_lazily(path / _SINGLE if path.is_dir() else path)
-    with files.reading(path / _INDEX):
+        return disk.open_lazily(path / _SINGLE if path.is_dir() else path)
+    with disk.reading(path / _INDEX):
         index = expect(json.loads((path / _INDEX).read_bytes()), dict, "the index")
         places = expect(index.get("weight_map"), dict, "its 'weight_map'")
         names = {expect(name, str, "a file's name") for name in places.values()}
         if any(Path(name).name != name for name in names):
             raise ValueError("it names a file outside its folder")
-    return {key: t for name in sorted(names) for key, t in files.open_lazily(path / name).items()}
+    return {key: t for name in sorted(names) for key, t in disk.open_lazily(path / name).items()}
 
 
 def write(folder: Path, tensors: Mapping[str, HostTensor]) -> list[str]:
@@ -59,7 +60,7 @@ def write(folder: Path, tensors: Mapping[str, HostTensor]) -> list[str]:
         commits.make_folders(folder)
         with tempfile.TemporaryDirectory(prefix=".xaccel-export-", dir=folder) as partial:
             for name, pieces in written.items():
-                files.create(Path(partial, name), pieces)
+                disk.create(Path(partial, name), pieces)
             for name in written:
                 Path(partial, name).rename(folder / name)
     except OSError as error:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from xaccel.storage import files, history, manifest, rank_file, stored
+from xaccel.checkpoints.files import disk, history, manifest, rank_file
+from xaccel.storage import stored
 
 _PLACES = {
     manifest.HISTORY_FILE: ("objects", stored.RUN_STATE, "history"),
@@ -26,12 +27,12 @@ def detach(state: dict[str, Any]) -> tuple[dict[str, Any], Bulk]:
 
 def write(
     bulk: Bulk, partial: Path, folder: Path, writer: history.HistoryWriter | None
-) -> dict[str, files.FileDigest]:
+) -> dict[str, disk.FileDigest]:
     """Write what `detach` took into `partial`, which is about to become `folder`."""
     return {
         name: (writer or each.writer).write(each, partial, folder)
         if isinstance(each, history.LongHistory)
-        else files.create(partial / name, each.serialize())
+        else disk.create(partial / name, each.serialize())
         for name, each in bulk.items()
     }
 
@@ -44,7 +45,7 @@ def attach(
     for name, place in _PLACES.items():
         if name not in listed.digests:
             continue
-        with files.reading(folder / manifest.NAME):
+        with disk.reading(folder / manifest.NAME):
             if type(_get(state, place)) is not list:
                 raise ValueError(f"its state has no place for what {name} holds")
         if name == manifest.HISTORY_FILE:

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from xaccel.checkpoints.files.snapshots import Snapshot
 from xaccel.storage.slices import LazyTensor
-from xaccel.storage.snapshots import Snapshot
 from xaccel.storage.tensors import HostTensor
 from xaccel.storage.validation import malformed
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from xaccel import storage
+from xaccel.checkpoints import files
+from xaccel.checkpoints.files import CheckpointFolder, locks
 from xaccel.errors import CheckpointError
-from xaccel.storage import CheckpointFolder, locks
 
 
 def failing(number):
@@ -20,7 +20,7 @@ def failing(number):
 
 
 def value(folder):
-    return storage.read(folder).state["value"]
+    return files.read(folder).state["value"]
 
 
 @pytest.fixture
@@ -71,7 +71,7 @@ def test_a_mount_without_fsync_or_chmod_can_be_saved_to(tmp_path, snapshot, monk
     monkeypatch.setattr(os, "fsync", failing(number))
     monkeypatch.setattr(os, "chmod", failing(errno.EPERM))
     for each in (1, 2):
-        storage.write(tmp_path / "last", snapshot(each))
+        files.write(tmp_path / "last", snapshot(each))
     assert value(tmp_path / "last") == 2
 
 
@@ -95,7 +95,7 @@ def test_a_mount_that_cannot_rename_folders_is_refused_before_any_save(
     with pytest.raises(CheckpointError, match=r"Cannot rename a folder.*Save to a disk"):
         CheckpointFolder(tmp_path, 1).__enter__()
     with pytest.raises(CheckpointError, match="Cannot rename a folder"):
-        storage.write(tmp_path / "last", snapshot(1))
+        files.write(tmp_path / "last", snapshot(1))
     assert os.listdir(tmp_path) == []
 
 
@@ -113,13 +113,13 @@ def test_a_rename_that_nfs_did_but_reported_as_failed_counts(tmp_path, snapshot,
 
     patch_rename(twice)
     for each in (1, 2):
-        storage.write(tmp_path / "last", snapshot(each))
+        files.write(tmp_path / "last", snapshot(each))
     assert (value(tmp_path / "last"), os.listdir(tmp_path)) == (2, ["last"])
 
 
 def test_a_file_that_is_still_open_on_nfs_stops_no_later_save(tmp_path, snapshot, monkeypatch):
     last, unlink = tmp_path / "last", os.unlink
-    storage.write(last, snapshot(1))
+    files.write(last, snapshot(1))
     with (last / "model.safetensors").open("rb") as reader, monkeypatch.context() as patch:
 
         def nfs_unlink(name, *, dir_fd=None):
@@ -132,15 +132,15 @@ def test_a_file_that_is_still_open_on_nfs_stops_no_later_save(tmp_path, snapshot
 
         patch.setattr(os, "unlink", nfs_unlink)
         for each in (2, 3):
-            storage.write(last, snapshot(each))
+            files.write(last, snapshot(each))
         assert (value(last), len(list(tmp_path.glob("*/.nfs01")))) == (3, 1)
-    storage.write(last, snapshot(4))
+    files.write(last, snapshot(4))
     assert os.listdir(tmp_path) == ["last"]
 
 
-@pytest.mark.parametrize("finds", [storage.is_checkpoint, lambda at: not storage.is_absent(at)])
+@pytest.mark.parametrize("finds", [files.is_checkpoint, lambda at: not files.is_absent(at)])
 def test_what_another_nfs_client_has_just_saved_is_found(tmp_path, snapshot, monkeypatch, finds):
-    storage.write(tmp_path / "server" / "run" / "last", snapshot(1))
+    files.write(tmp_path / "server" / "run" / "last", snapshot(1))
     (tmp_path / "client").mkdir()
     plain_open = os.open
 
@@ -161,13 +161,13 @@ def test_only_a_later_start_of_the_same_job_takes_over_a_lock(
     tmp_path, monkeypatch, later, takes_over
 ):
     monkeypatch.setenv("XACCEL_ATTEMPT", "job:1 a:7")
-    lost = storage.CheckpointFolder(tmp_path, None).__enter__()
+    lost = files.CheckpointFolder(tmp_path, None).__enter__()
     monkeypatch.setenv("XACCEL_ATTEMPT", later)
     if takes_over:
-        holder = storage.CheckpointFolder(tmp_path, None).__enter__()
+        holder = files.CheckpointFolder(tmp_path, None).__enter__()
         lost.__exit__()  # Its machine comes back, and must not free the new holder's lock.
     else:
         holder = lost
     with pytest.raises(CheckpointError, match="Another run"):
-        storage.CheckpointFolder(tmp_path, None).__enter__()
+        files.CheckpointFolder(tmp_path, None).__enter__()
     holder.__exit__()

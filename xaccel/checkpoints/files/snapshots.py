@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from xaccel.checkpoints.files import bulk, commits, disk, manifest, shards
+from xaccel.checkpoints.files.history import HistoryWriter
+from xaccel.checkpoints.files.staging import Staging
 from xaccel.errors import CheckpointError, DivergedError
-from xaccel.storage import bulk, codec, commits, files, manifest, shards, tensor_files, trees
-from xaccel.storage.history import HistoryWriter
+from xaccel.storage import codec, tensor_files, trees
 from xaccel.storage.slices import HostSlice
-from xaccel.storage.staging import Staging
 from xaccel.storage.strict_json import expect
 from xaccel.storage.tensors import HostTensor
 
@@ -84,7 +85,7 @@ def write(
             _check_replaceable(folder)
             with commits.replacing(folder) as partial:
                 digests = {
-                    file: files.create(partial / file, tensor_files.serialize(content))
+                    file: disk.create(partial / file, tensor_files.serialize(content))
                     for file, content in contents.items()
                 }
                 digests.update(bulk.write(long_lists, partial, folder, history))
@@ -117,7 +118,7 @@ def read(
     The `readers` then each check a share of those files, and must compare their outcomes.
     """
     asked = Path(directory)
-    with files.reading(asked):
+    with disk.reading(asked):
         folder = commits.current(asked)
         if not folder.is_dir():
             raise CheckpointError(f"There is no checkpoint folder at {asked}. Check the path.")
@@ -130,14 +131,14 @@ def read(
     sharded, mine = shards.Shards(folder, listed), slice((rank or 0) % readers, None, readers)
     sharded.verify(range(sharded.count)[mine])
     for name in names[mine] if lazily else ():
-        files.verify(folder / name, listed.digests[name])
+        disk.verify(folder / name, listed.digests[name])
     tensors = {
-        name: files.open_lazily(folder / name)
+        name: disk.open_lazily(folder / name)
         if lazily
-        else files.load(folder / name, listed.digests[name])
+        else disk.load(folder / name, listed.digests[name])
         for name in names
     }
-    with files.reading(folder / manifest.NAME):
+    with disk.reading(folder / manifest.NAME):
         state = codec.decode(listed.state, {**sharded.tensors, **tensors[manifest.STATE_FILE]})
         state = expect(state, dict, "'state'")
     state, rank_count = bulk.attach(state, folder, listed, rank)
@@ -158,7 +159,7 @@ def is_checkpoint(directory: str | os.PathLike[str]) -> bool:
 
 def is_absent(directory: str | os.PathLike[str]) -> bool:
     """Return whether nothing is there: no file, and no save that a kill set aside."""
-    with files.reading(Path(directory)):
+    with disk.reading(Path(directory)):
         return commits.is_vacant(commits.current(Path(directory)))
 
 

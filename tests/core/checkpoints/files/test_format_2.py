@@ -7,20 +7,18 @@ import numpy as np
 import pytest
 
 from xaccel import CheckpointError
-from xaccel.storage import (
+from xaccel.checkpoints.files import (
     CheckpointFolder,
     History,
     NewerFormatError,
     Snapshot,
-    codec,
-    copy_for_saving,
-    files,
+    disk,
     history,
-    pack,
     rank_states,
     read,
     write,
 )
+from xaccel.storage import codec, copy_for_saving, pack
 
 
 class Run:
@@ -76,7 +74,7 @@ def test_a_late_save_costs_what_an_early_one_does(tmp_path, monkeypatch, target)
     run, costs, sizes = Run(0, numbers=1000), [], {}
     with CheckpointFolder(tmp_path, None if isinstance(target, str) else target) as run_folder:
         with monkeypatch.context() as patch:
-            patch.setattr(files, "verify", lambda path, *_, **__: pytest.fail(f"{path} was read"))
+            patch.setattr(disk, "verify", lambda path, *_, **__: pytest.fail(f"{path} was read"))
             for number in range(30):
                 snapshot = run.add().snapshot()
                 if isinstance(target, str):

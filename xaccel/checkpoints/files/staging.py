@@ -14,8 +14,9 @@ import threading
 from collections.abc import Mapping
 from pathlib import Path
 
+from xaccel.checkpoints.files import commits, disk, manifest
 from xaccel.errors import CheckpointError
-from xaccel.storage import commits, files, manifest, tensor_files
+from xaccel.storage import tensor_files
 from xaccel.storage.slices import HostSlice
 
 _FINISHED = re.compile(r"([0-9]+)-([0-9]+)-([0-9a-f]{64})")
@@ -39,7 +40,7 @@ class Staging:
                 shutil.rmtree(stale, ignore_errors=True)
         try:
             commits.make_folders(self.folder)
-            size, sha256 = files.create(self.folder / str(number), tensor_files.serialize(own))
+            size, sha256 = disk.create(self.folder / str(number), tensor_files.serialize(own))
             (self.folder / str(number)).rename(self.folder / f"{number}-{size}-{sha256}")
         except OSError as error:
             raise CheckpointError(
@@ -51,11 +52,11 @@ class Staging:
         """No more shards will come."""
         self._closed.set()
 
-    def move_into(self, partial: Path) -> dict[str, files.FileDigest]:
+    def move_into(self, partial: Path) -> dict[str, disk.FileDigest]:
         """Wait for every shard, and move them all."""
         while True:
             closed = self._closed.is_set()
-            files.refresh(self.folder)
+            disk.refresh(self.folder)
             names = os.listdir(self.folder) if self.folder.is_dir() else []
             found = {int(match[1]): match for match in map(_FINISHED.fullmatch, names) if match}
             if not (missing := set(range(self._count)) - found.keys()):
@@ -69,7 +70,7 @@ class Staging:
         digests = {}
         for number, match in sorted(found.items()):
             (self.folder / match[0]).rename(partial / manifest.shard_file(number))
-            digests[manifest.shard_file(number)] = files.FileDigest(int(match[2]), match[3])
+            digests[manifest.shard_file(number)] = disk.FileDigest(int(match[2]), match[3])
         return digests
 
     def discard(self) -> None:

@@ -8,13 +8,14 @@ import signal
 import pytest
 
 from xaccel import CheckpointError
-from xaccel.storage import CheckpointFolder, is_checkpoint, read, write
+from xaccel.checkpoints.files import CheckpointFolder, is_checkpoint, read, write
 
 # For each request, forks a process that saves, and is killed before its nth change to the disk.
 SAVER = """
 import os, signal, sys
 import numpy as np
-from xaccel.storage import HostTensor, CheckpointFolder, Snapshot, write
+from xaccel.checkpoints.files import CheckpointFolder, Snapshot, write
+from xaccel.storage import HostTensor
 
 CHANGES = {"mkdir", "open", "flock", "write", "flush", "fsync", "rename", "unlink", "rmdir"}
 

@@ -9,9 +9,9 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from xaccel.arguments import whole
+from xaccel.checkpoints.files import commits, disk, history, manifest, snapshots
+from xaccel.checkpoints.files.locks import locked
 from xaccel.errors import CheckpointError
-from xaccel.storage import commits, files, history, manifest, snapshots
-from xaccel.storage.locks import locked
 
 # The serial number gives the order, since the update count repeats, and falls after a fallback.
 _NAME = re.compile(r"checkpoint-[0-9]{6,}-update-[0-9]+")
@@ -58,7 +58,7 @@ class CheckpointFolder:
 
     def newest_first(self) -> list[Path]:
         """Return everything that is named like one of the run's checkpoints, intact or not."""
-        with files.reading(self.directory):
+        with disk.reading(self.directory):
             names = set(os.listdir(self.directory) if self.directory.exists() else ())
         hidden = filter(None, map(commits.HIDDEN.fullmatch, names))
         names |= {match["name"] for match in hidden if match["role"] == "previous"}
@@ -102,7 +102,7 @@ class CheckpointFolder:
             listed, stamp = manifest.load(folder), self._stamp(folder)
             if self._intact.get(folder) != stamp:
                 for name, digest in listed.digests.items():
-                    files.verify(folder / name, digest, grows=name == manifest.HISTORY_FILE)
+                    disk.verify(folder / name, digest, grows=name == manifest.HISTORY_FILE)
         except (CheckpointError, OSError):
             return False
         self._intact[folder] = stamp
