@@ -20,7 +20,8 @@ _STANDARD = re.compile(rf"<frozen|{re.escape(os.path.dirname(os.__file__))}/(?!s
 _LIBRARY = re.compile(rf"^{re.escape(_OURS)}|/(site|dist)-packages/|/xaccel_(torch|tf|sim)/")
 # Where xaccel, torch and TensorFlow block until the other ranks arrive.
 _COLLECTIVE = re.compile(
-    r"/(xaccel/distributed|xaccel_torch/parallel/groups|torch/(distributed|autograd|nn/parallel)"
+    r"/(xaccel/distributed(?!/worker_pool)|xaccel_torch/parallel/groups"
+    r"|torch/(distributed|autograd|nn/parallel)"
     r"|tensorflow/python/(eager|ops/gen_collective_ops))[/.]"
 )
 _WAITS_FOR_WORKERS = re.compile(r"/(torch/utils/data/dataloader|distributed/worker_pool)\.py")
