@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import multiprocessing
+import resource
 import sys
 import tempfile
 import time
@@ -22,10 +23,23 @@ import xaccel
 from xaccel.checkpoints import files
 from xaccel.checkpoints.contents import RunCheckpoint
 from xaccel.distributed.collectives import reduce
-from xaccel.distributed.connections import connect
+from xaccel.distributed.connections import tcp_transport
 from xaccel.launch.layout import free_port
-from xaccel.plugin import Cluster, Ranks, host_ranks
+from xaccel.plugin import Cluster, Ranks, Transport, host_ranks
 from xaccel.training.totals import Totals
+
+
+class Played(Transport):
+    """Stands for many ranks that all send what this one does, by way of `combine`."""
+
+    def __init__(self, combine: Callable[[bytes, Any], bytes]) -> None:
+        self._combine = combine
+
+    def union(self, bits: bytes) -> bytes:
+        return bits
+
+    def combine(self, payload: bytes, function: Any) -> bytes:
+        return self._combine(payload, function)
 
 
 def peak(work: Callable[[], Any]) -> str:
@@ -60,26 +74,28 @@ def reductions() -> None:
 
     def others(main: Cluster, megabytes: int) -> None:
         job = [dataclasses.replace(main, rank=rank) for rank in range(1, main.world_size)]
-        with ThreadPoolExecutor(8) as pool:
-            links = [each._links[0] for each in pool.map(connect, job)]
+        with ThreadPoolExecutor(len(job)) as pool:
+            links = list(pool.map(lambda rank: tcp_transport(rank).connect()._star[0], job))
 
-        def through_main(payload: bytes, answer: Any) -> bytes:
+        def combine(payload: bytes, function: Any) -> bytes:
             for link in links:
                 link.send_bytes(payload)
             for link in links:
                 result = link.recv_bytes()
             return result
 
-        work(Ranks(1, main.world_size, None, through_main), megabytes)
+        work(Ranks(1, main.world_size, Played(combine)), megabytes)
 
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     for size, megabytes in ((4, 8), (64, 8), (640, 8), (64, 80)):
         main = Cluster(0, size, 0, size, "127.0.0.1", free_port())
         player = multiprocessing.get_context("fork").Process(target=others, args=(main, megabytes))
         player.start()
-        connect(main)
+        tcp_transport(main).connect()
         work(host_ranks(main), megabytes)
         player.join()
-        connect(main).close()
+        tcp_transport(main).close()
 
 
 def make_runner(side: int, callbacks: Any = ()) -> xaccel.EpochRunner:
@@ -101,7 +117,7 @@ def ranks() -> None:
         runner = make_runner(0)
         own = runner.backend.ranks
         runner.backend.ranks = Ranks(
-            0, size, None, lambda sent, answer, size=size: answer(iter([sent] * size))
+            0, size, Played(lambda sent, function, size=size: function(iter([sent] * size)))
         )
         with tempfile.TemporaryDirectory() as folder:
             runner.save(folder)

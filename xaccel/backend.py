@@ -31,6 +31,7 @@ from xaccel.contract.types import (
 )
 from xaccel.distributed.collectives import concatenate, reduce
 from xaccel.distributed.mesh import Mesh
+from xaccel.distributed.ranks import Ranks
 from xaccel.errors import ConfigError
 from xaccel.hooks import BackendHooks, Request
 from xaccel.loading import Loader, make_loader
@@ -90,7 +91,7 @@ class Backend(BackendHooks):
         self.optimizers = optimizers
         optimizers._on_create = functools.partial(checkpoint.note_flags, self)
         self._cluster = request.cluster
-        self.ranks = self._make_ranks()
+        self.ranks = Ranks(self.rank, self.world_size, self.make_transport())
         self.mesh = Mesh(world=self.ranks, data=self.ranks)
         self._warned_of_cut_graph = False
         self._warned_of_fp32 = False

@@ -18,7 +18,7 @@ from xaccel.contract.types import Array, Batch, Dataset, Indices, Model, Tensor,
 from xaccel.contract.weights import Weights
 from xaccel.distributed.cluster import Cluster
 from xaccel.distributed.mesh import Mesh
-from xaccel.distributed.ranks import Ranks
+from xaccel.distributed.ranks import Ranks, Transport
 from xaccel.errors import ConfigError
 from xaccel.optim.factory import OptimizerFactory
 from xaccel.storage import HostTensor, stored
@@ -126,24 +126,11 @@ class BackendHooks(ABC):
     def deliver(self, batches: Iterator[Batch], prefetch: int) -> Iterator[Batch]:
         """Each batch on the device. An accelerator may copy up to `prefetch` of them ahead."""
 
-    def exchange(self, payload: bytes) -> list[bytes]:
-        """Every rank's payload, all of one length, without waiting for the device.
+    def make_transport(self) -> Transport:
+        """What carries `ranks`' messages between the hosts. By default, TCP connections."""
+        from xaccel.distributed.connections import tcp_transport  # It is slow to import.
 
-        By default they travel over TCP through rank 0, on the port after the rendezvous port.
-        """
-        from xaccel.distributed.connections import connect  # Like the workers, slow to import.
-
-        return connect(self._cluster).exchange(payload)
-
-    def through_main(self, payload: bytes, answer: Callable[[Iterator[bytes]], bytes]) -> bytes:
-        """On every rank, what `answer` returns on rank 0, where it reads the ranks' payloads.
-
-        They come in rank order, each received only when asked for, and may have any length. If a
-        backend overrides `exchange` and not this, reductions use `exchange` instead, in pieces.
-        """
-        from xaccel.distributed.connections import connect
-
-        return connect(self._cluster).through_main(payload, answer)
+        return tcp_transport(self._cluster)
 
     def gather_with_gradient(self, tensor: Tensor) -> Tensor:
         """`gather(tensor, grad=True)`. By default, that is refused."""
@@ -156,12 +143,6 @@ class BackendHooks(ABC):
     def share_rows(self, array: Array) -> list[Array]:
         """The arrays that `gather` joins on the host. Override it so that a step may gather."""
         return self.ranks.share(array)
-
-    def _make_ranks(self) -> Ranks:
-        # A backend that brings its own `exchange` may be unable to use the route that it inherits.
-        own = next(c for c in type(self).__mro__ if vars(c).keys() & {"exchange", "through_main"})
-        through_main = self.through_main if "through_main" in vars(own) else None
-        return Ranks(self._cluster.rank, self._cluster.world_size, self.exchange, through_main)
 
     def map_in_workers(
         self, function: Callable[[Tree], Tree], jobs: Iterator[Tree], workers: int, prefetch: int

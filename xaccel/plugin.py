@@ -34,7 +34,7 @@ from xaccel.distributed.cluster import Cluster
 from xaccel.distributed.connections import free_endpoint, host_ranks
 from xaccel.distributed.hangs.watch import collective_timeout, watch_worker
 from xaccel.distributed.mesh import Mesh
-from xaccel.distributed.ranks import Ranks
+from xaccel.distributed.ranks import Ranks, Transport
 from xaccel.heartbeat import beat as note_progress
 from xaccel.hooks import Request
 from xaccel.keras.layout import (
@@ -96,6 +96,7 @@ __all__ = [
     "State",
     "Step",
     "Tensor",
+    "Transport",
     "Variable",
     "Weights",
     "WindowItem",

@@ -34,6 +34,7 @@ from xaccel_torch.optimizers.factory import TorchOptimizers
 from xaccel_torch.parallel.ddp import distribute, is_distributed
 from xaccel_torch.parallel.gather import Gathers, needs_gradient
 from xaccel_torch.parallel.groups import Groups
+from xaccel_torch.parallel.transport import GlooTransport
 from xaccel_torch.placement import sharding_of
 from xaccel_torch.profiler import TorchProfiler
 from xaccel_torch.runner import TorchRunner
@@ -90,8 +91,9 @@ class TorchBackend(xaccel.Backend):
         device = self.open_device(request)
         if device.type != "cpu":
             worker_pool.keep_inherited_garbage()
-        super().__init__(request, device, self.detect_capabilities(), self.optimizers_class(self))
+        capabilities, optimizers = self.detect_capabilities(), self.optimizers_class(self)
         self.groups = Groups.join(request.cluster, self.collectives)
+        super().__init__(request, device, capabilities, optimizers)
         self._window_open = False
         self._side_stream: Any = None
         self.has_prepared = False
@@ -261,11 +263,8 @@ class TorchBackend(xaccel.Backend):
     def fingerprints(self, tensors: list[torch.Tensor]) -> list[Hashable]:
         return fingerprints(tensors)
 
-    def exchange(self, payload: bytes) -> list[bytes]:
-        return self.groups.exchange(payload)
-
-    def through_main(self, payload: bytes, answer: Callable[[Iterator[bytes]], bytes]) -> bytes:
-        return self.groups.through_main(payload, answer)
+    def make_transport(self) -> GlooTransport:
+        return GlooTransport(self.groups.host)
 
     def gather_with_gradient(self, tensor: Any) -> torch.Tensor:
         if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:

@@ -149,9 +149,10 @@ def host_exchanges_do_not_grow_with_the_units(folder):
     def exchanges(depth):
         runner = runner_for(backend.shard(Toy(depth=depth)))
         data = backend.loader((TOKENS[:12], TARGETS[:12]), global_batch_size=4)
-        with mock.patch("torch.distributed.all_gather", wraps=torch.distributed.all_gather) as seen:
+        seen = mock.Mock(wraps=backend.ranks._transport)
+        with mock.patch.object(backend.ranks, "_transport", seen):
             runner.fit(data, data, epochs=1)
-        return seen.call_count
+        return len(seen.method_calls)
 
     assert 0 < exchanges(2) == exchanges(7)
 

@@ -12,7 +12,7 @@ import pytest
 
 import xaccel
 from xaccel.checkpoints.files import rank_file
-from xaccel.plugin import Ranks
+from xaccel.plugin import Ranks, Transport
 from xaccel.storage import pack, unpack
 from xaccel.training.training_data import TrainingData
 
@@ -96,11 +96,15 @@ def test_each_of_many_ranks_gets_its_own_random_state_back(
         return pack(state)
 
     def play(rank):
-        def through_main(payload, answer):
-            sent = payload or pack([str(tmp_path / "a")])  # Rank 0 names the folder.
-            return answer(as_rank(each, sent) for each in range(size))
+        class Played(Transport):
+            def union(self, bits):
+                return bits
 
-        monkeypatch.setattr(backend, "ranks", Ranks(rank, size, None, through_main))
+            def combine(self, payload, function):
+                sent = payload or pack([str(tmp_path / "a")])  # Rank 0 names the folder.
+                return function(as_rank(each, sent) for each in range(size))
+
+        monkeypatch.setattr(backend, "ranks", Ranks(rank, size, Played()))
 
     decoded = []
     monkeypatch.setattr(rank_file, "unpack", decoded.append)
@@ -115,17 +119,6 @@ def test_each_of_many_ranks_gets_its_own_random_state_back(
         assert random.getstate() == random.Random(rank).getstate()
     assert len(decoded) == 3
     assert not caplog.text
-
-
-def test_a_backend_that_brings_only_exchange_reduces_through_it(backend):
-    class Released(type(backend)):
-        def exchange(self, payload):
-            return [payload] * 3
-
-    plugin = object.__new__(Released)
-    vars(plugin).update(vars(backend), _cluster=dataclasses.replace(backend._cluster, world_size=3))
-    plugin.ranks = plugin._make_ranks()
-    assert plugin.all_reduce(np.arange(3)).tolist() == [0, 3, 6]
 
 
 def test_the_second_formats_checkpoint_continues(backend, script, caplog):

@@ -37,7 +37,7 @@ def collect(ranks: Ranks, mine: SavedRank, state: SavedState | None) -> None:
     """Put every rank's part in the main rank's `state`. No other rank receives any."""
     packed, names = [], []
     if ranks.size > 1:
-        packed = ranks.route.to_main(pack(mine))
+        packed = ranks.to_main(pack(mine))
         names = ranks.combine(_names(mine), lambda found: sorted({n for x in found for n in x}))
     if state is not None:
         state["ranks"] = rank_states(packed) if packed else [mine]

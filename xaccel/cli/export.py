@@ -23,7 +23,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 
 def _run(args: argparse.Namespace) -> int:
     source, out = path("CHECKPOINT", args.checkpoint), path("OUT", args.out)
-    snapshot = transfer.read(Ranks(0, 1, lambda payload: [payload]), source, lazily=True)
+    snapshot = transfer.read(Ranks(), source, lazily=True)
     model = transfer.choose_model(snapshot, args.model)
     tensors, state = transfer.weights_of(snapshot, model), snapshot.state
     names = plain_weights.write(out, tensors)

@@ -14,6 +14,8 @@ from xaccel.errors import DataError
 Layout = tuple[str, tuple[int, ...]]
 """An array's dtype and shape."""
 
+_PIECE_BYTES = 1 << 20  # Of each rank's array, in one message. This bounds rank 0's memory.
+
 
 def reduce(ranks: Ranks, array: Array, op: str) -> Array:
     """The ranks' arrays combined element by element. Their dtypes may differ.
@@ -35,14 +37,14 @@ def reduce(ranks: Ranks, array: Array, op: str) -> Array:
 
     def in_turn(parts: Iterator[Array]) -> Array:
         if op == "mean":
-            total = _fold(np.add, parts, np.promote_types(gives, np.float32))
-            return np.asarray(total / ranks.size, gives)
-        return _fold({"sum": np.add, "min": np.minimum, "max": np.maximum}[op], parts, gives)
+            total = _fold(np.add, parts, np.promote_types(result_dtype, np.float32))
+            return np.asarray(total / ranks.size, result_dtype)
+        return _fold({"sum": np.add, "min": np.minimum, "max": np.maximum}[op], parts, result_dtype)
 
     dtype = _common_dtype(layouts)
-    gives = stacked([np.zeros(1, dtype)]).dtype
+    result_dtype = stacked([np.zeros(1, dtype)]).dtype
     # NumPy adds rows one after another, but single numbers in pairs, which rounds differently.
-    return _in_pieces(ranks, array, dtype, gives, stacked if array.size == 1 else in_turn)
+    return _in_pieces(ranks, array, dtype, result_dtype, stacked if array.size == 1 else in_turn)
 
 
 def add_up(ranks: Ranks, array: Array | None, layouts: list[Layout]) -> Array:
@@ -71,22 +73,20 @@ def _in_pieces(
     ranks: Ranks,
     array: Array,
     dtype: np.dtype[np.generic],
-    gives: np.dtype[np.generic],
+    result_dtype: np.dtype[np.generic],
     function: Callable[[Iterator[Array]], Array],
 ) -> Array:
     """`function` of the ranks' arrays as `dtype`, applied to one flat piece of them at a time."""
 
-    def answer(payloads: Iterator[bytes]) -> bytes:
+    def on_bytes(payloads: Iterator[bytes]) -> bytes:
         return function(np.frombuffer(payload, dtype) for payload in payloads).tobytes()
 
-    flat, result = array.reshape(-1), np.empty(array.size, gives)
-    step = ranks.route.piece_bytes // dtype.itemsize
+    flat, result = array.reshape(-1), np.empty(array.size, result_dtype)
+    step = _PIECE_BYTES // dtype.itemsize
     for start in range(0, array.size, step):
-        piece = flat[start : start + step].astype(dtype, copy=False)
-        result[start : start + step] = (
-            np.frombuffer(ranks.route.combine(piece.tobytes(), answer, same_length=True), gives)
-            if ranks.size > 1
-            else function(iter([piece]))
+        piece = flat[start : start + step].astype(dtype, copy=False).tobytes()
+        result[start : start + step] = np.frombuffer(
+            ranks.combine_bytes(piece, on_bytes), result_dtype
         )
     return result.reshape(array.shape)
 

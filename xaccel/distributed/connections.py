@@ -1,4 +1,8 @@
-"""The default way for ranks to talk on the host: each has one TCP connection, to rank 0.
+"""The default transport between the ranks' hosts: TCP connections.
+
+Every rank has a connection to rank 0, which `combine` uses. `union` runs in every update, so it
+goes up and down a tree instead, in which rank `r` is the parent of ranks `8r + 1` to `8r + 8`. From
+rank 9 on the parent is not rank 0, and so needs a second connection.
 
 Only bytes travel, never a pickle. Both ends prove that they know `XACCEL_JOB_KEY`, which
 `xaccel run` generates for a job on one machine. If it is not set, anyone can pass that test.
@@ -10,21 +14,23 @@ import contextlib
 import errno
 import functools
 import itertools
+import json
 import logging
 import os
 import socket
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge, wait
 
 from xaccel.distributed.cluster import Cluster, is_loopback
 from xaccel.distributed.hangs.watch import collective_timeout, job_key
-from xaccel.distributed.ranks import Ranks
-from xaccel.distributed.routes import Answer
+from xaccel.distributed.ranks import Ranks, Transport
 from xaccel.errors import BackendUnavailableError, XaccelError
 
+_CHILDREN = 8  # Of each rank in the tree.
+_CONNECT_SECONDS = 60  # To a parent, which is known to listen.
 _HANDSHAKE_SECONDS = 10
 _WARN_SECONDS = 60
 _SMALL_BYTES = 1024
@@ -33,12 +39,13 @@ _SMALL_BYTES = 1024
 @functools.cache
 def host_ranks(cluster: Cluster) -> Ranks:
     """For backends: the job's `Ranks`, for use before the backend has its own."""
-    return Ranks(
-        cluster.rank,
-        cluster.world_size,
-        lambda sent: connect(cluster).exchange(sent),
-        lambda sent, answer: connect(cluster).through_main(sent, answer),
-    )
+    return Ranks(cluster.rank, cluster.world_size, tcp_transport(cluster))
+
+
+@functools.cache
+def tcp_transport(cluster: Cluster) -> TcpTransport:
+    """This process's one transport for the job. It connects when it is first used."""
+    return TcpTransport(cluster)
 
 
 def free_endpoint(cluster: Cluster) -> tuple[str, int]:
@@ -48,7 +55,7 @@ def free_endpoint(cluster: Cluster) -> tuple[str, int]:
     """
     try:
         host = _own_address(cluster)
-        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
+        with socket.socket(_family(host)) as listener:
             listener.bind((host, 0))
             return host, listener.getsockname()[1]
     except OSError as error:
@@ -63,14 +70,15 @@ def _own_address(cluster: Cluster) -> str:
         try:
             socket.getaddrinfo(cluster.address, 1)
         except socket.gaierror:
-            connect(cluster)  # A pod's name resolves only some time after the pod has started.
+            # A pod's name resolves only some time after the pod has started.
+            tcp_transport(cluster).connect()
     family, kind, _, _, main = socket.getaddrinfo(cluster.address, 1, 0, socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as route:
         route.connect(main)  # Connecting a UDP socket sends nothing.
         host: str = route.getsockname()[0]
     if is_loopback(host) and not _on_one_machine(cluster):
         # This is rank 0's machine, and its hosts file gives its own name a loopback address.
-        return connect(cluster).main_address or host
+        return tcp_transport(cluster).connect().main_address or host
     return host
 
 
@@ -78,63 +86,141 @@ def _on_one_machine(cluster: Cluster) -> bool:
     return is_loopback(str(cluster.address)) or cluster.world_size in (1, cluster.local_world_size)
 
 
-@functools.cache
-def connect(cluster: Cluster) -> Connections:
-    """This process's connections. torchrun holds the rendezvous port, so they use the next."""
-    assert cluster.address is not None
-    assert cluster.port is not None
-    meet = _call_main_rank if cluster.rank else _accept_other_ranks
-    try:
-        links = meet(cluster, (cluster.address, cluster.port + 1), job_key())
-        main_address = _share_main_address(cluster, links)
-    except (OSError, EOFError, AuthenticationError) as error:
-        raise BackendUnavailableError(
-            f"Rank {cluster.rank} could not meet the other processes at {cluster.address}, port "
-            f"{cluster.port + 1}: {error!r}. Check that all of them started, with the same "
-            "XACCEL_JOB_KEY if any, and that this port, the one after the rendezvous port, is "
-            "free and not behind a firewall."
-        ) from error
-    connections = Connections(cluster.rank, cluster.world_size, links, main_address)
-    # A loader's forked worker would otherwise keep them open after its rank has ended.
-    os.register_at_fork(after_in_child=connections.close)
-    return connections
+class TcpTransport(Transport):
+    """One rank's connections to the others.
 
-
-class Connections:
-    """Rank 0's links to the others, in rank order, or another rank's one link to rank 0.
-
-    `main_address` is the one on which other machines reached rank 0, if any did.
+    Attributes:
+        main_address: the address on which other machines reached rank 0, if any did.
     """
 
-    def __init__(
-        self, rank: int, world_size: int, links: list[Connection], main_address: str = ""
-    ) -> None:
-        self._rank, self._links, self.main_address = rank, links, main_address
-        self._lengths = struct.Struct(f"<{world_size}Q")
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster, self._rank = cluster, cluster.rank
+        self._connected = False
+        self._star: list[Connection] = []  # Rank 0's to ranks 1, 2, ..., or another's to rank 0.
+        self._parent: list[Connection] = []  # Empty on rank 0.
+        self._children: list[Connection] = []
+        self.main_address = ""
 
-    def exchange(self, payload: bytes) -> list[bytes]:
-        """Every rank's payload, in rank order."""
-        answer, start, payloads = self.through_main(payload, self._join), self._lengths.size, []
-        for length in self._lengths.unpack_from(answer):
-            payloads.append(answer[start : start + length])
-            start += length
-        return payloads
-
-    def through_main(self, payload: bytes, answer: Answer) -> bytes:
-        """What `answer` makes, on rank 0, of every rank's payload."""
-        try:
-            if self._rank:
-                self._links[0].send_bytes(payload)
-                return _receive(self._links)[0]
-            # Small ones are read as they come, and large ones in turn, to hold only one.
-            small = len(payload) <= _SMALL_BYTES
-            others = _receive(self._links) if small else (_receive([x])[0] for x in self._links)
-            result = answer(itertools.chain([payload], others))
-            for link in self._links:
-                link.send_bytes(result)
+    def union(self, bits: bytes) -> bytes:
+        self.connect()
+        with self._closing_on_error():
+            total = int.from_bytes(bits, "big")
+            for theirs in _receive(self._children):
+                total |= int.from_bytes(theirs, "big")
+            result = total.to_bytes(len(bits), "big")
+            if self._parent:
+                _send(self._parent, result)
+                (result,) = _receive(self._parent)
+            _send(self._children, result)
             return result
+
+    def combine(self, payload: bytes, function: Callable[[Iterator[bytes]], bytes]) -> bytes:
+        self.connect()
+        with self._closing_on_error():
+            return self._combine(payload, function)
+
+    def connect(self) -> TcpTransport:
+        """Meet the other ranks, unless that is done. It waits for all of them."""
+        if self._connected:
+            return self
+        cluster = self._cluster
+        assert cluster.address is not None
+        assert cluster.port is not None
+        main = cluster.address, cluster.port + 1  # torchrun holds the rendezvous port itself.
+        with self._meeting(
+            f"at {main[0]}, port {main[1]}",
+            "Check that all of them started, with the same XACCEL_JOB_KEY if any, and that this "
+            "port, the one after the rendezvous port, is free and not behind a firewall.",
+        ):
+            self._connect_star(main)
+        self._parent = self._star if self._rank else []
+        self._children = [] if self._rank else self._star[:_CHILDREN]
+        if cluster.world_size > _CHILDREN + 1:
+            with self._meeting(
+                "on the ports that they chose",
+                f"In a job of more than {_CHILDREN + 1} ranks, the machines must reach each other "
+                "on every port. Check the firewall, and the other ranks' output.",
+            ):
+                self._connect_tree()
+        # A loader's forked worker would otherwise keep them open after its rank has ended.
+        os.register_at_fork(after_in_child=self.close)
+        self._connected = True
+        return self
+
+    def close(self) -> None:
+        for link in (*self._star, *self._parent, *self._children):
+            link.close()
+
+    def _combine(self, payload: bytes, function: Callable[[Iterator[bytes]], bytes]) -> bytes:
+        if self._rank:
+            _send(self._star, payload)
+            return _receive(self._star)[0]
+        # Small payloads are read as they come, and large ones one by one, to hold only one.
+        small = len(payload) <= _SMALL_BYTES
+        others = _receive(self._star) if small else (_receive([x])[0] for x in self._star)
+        result = function(itertools.chain([payload], others))
+        _send(self._star, result)
+        return result
+
+    def _connect_star(self, main: tuple[str, int]) -> None:
+        """Connect every rank to rank 0, and tell them all `main_address`."""
+        cluster = self._cluster
+        if self._rank:
+            self._star = [_introduce(_wait_for_main_rank(cluster, main), cluster)]
+            self.main_address = _receive(self._star)[0].decode()
+            return
+        with _listen(cluster, main) as listener:
+            self._star = _accept(listener, range(1, cluster.world_size), cluster)
+        hosts = map(_local_address, self._star)
+        self.main_address = next((host for host in hosts if not is_loopback(host)), "")
+        _send(self._star, self.main_address.encode())
+
+    def _connect_tree(self) -> None:
+        """Connect the ranks whose parent is not rank 0. Rank 0 tells each where its parent is."""
+        cluster = self._cluster
+        if self._rank:
+            first = _CHILDREN * self._rank + 1
+            children = range(first, min(first + _CHILDREN, cluster.world_size))
+            with contextlib.ExitStack() as stack:
+                listener = stack.enter_context(self._listen_for_children()) if children else None
+                _send(self._star, json.dumps(listener and listener.getsockname()[:2]).encode())
+                if parent := json.loads(_receive(self._star)[0]):
+                    link = socket.create_connection(tuple(parent), _CONNECT_SECONDS)
+                    self._parent = [_introduce(link, cluster)]
+                if listener:
+                    self._children = _accept(listener, children, cluster, watched=self._star)
+        else:
+            endpoints = [b"null", *_receive(self._star)]
+            for rank, star_link in enumerate(self._star, 1):
+                _send([star_link], endpoints[(rank - 1) // _CHILDREN])
+        # If a rank has failed, rank 0 learns of it here. It then closes its connections, which
+        # ends the wait of that rank's parent.
+        self._combine(b"", b"".join)
+
+    def _listen_for_children(self) -> socket.socket:
+        """Listen on a free port, and only on the address by which this rank reached rank 0."""
+        host = _local_address(self._star[0])
+        if is_loopback(host):  # This is rank 0's machine, and the children may be on another.
+            host = self.main_address or host
+        return socket.create_server((host, 0), family=_family(host))
+
+    @contextlib.contextmanager
+    def _meeting(self, where: str, remedy: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, EOFError, AuthenticationError) as error:
+            self.close()
+            raise BackendUnavailableError(
+                f"Rank {self._rank} could not meet the other processes {where}: {error!r}. {remedy}"
+            ) from error
+
+    @contextlib.contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        """A call that failed halfway cannot be resumed. Closing makes the others fail too."""
+        try:
+            yield
         except BaseException as error:
-            self.close()  # Half an exchange cannot be resumed, and the others must know.
+            self.close()
             if not isinstance(error, (OSError, EOFError)):
                 raise
             # launch/failure.py matches the first words, to tell this error from its cause.
@@ -143,13 +229,10 @@ class Connections:
                 "or is stuck. See its output, and make the same collective calls on every rank."
             ) from error
 
-    def close(self) -> None:
-        for link in self._links:
-            link.close()
 
-    def _join(self, payloads: Iterator[bytes]) -> bytes:
-        found = list(payloads)
-        return b"".join([self._lengths.pack(*map(len, found)), *found])
+def _send(links: list[Connection], payload: bytes) -> None:
+    for link in links:
+        link.send_bytes(payload)
 
 
 def _receive(links: list[Connection]) -> list[bytes]:
@@ -164,13 +247,12 @@ def _receive(links: list[Connection]) -> list[bytes]:
     return [found[link] for link in links]
 
 
-def _call_main_rank(cluster: Cluster, address: tuple[str, int], key: bytes) -> list[Connection]:
+def _wait_for_main_rank(cluster: Cluster, address: tuple[str, int]) -> socket.socket:
     deadline = time.monotonic() + collective_timeout()
     warn_at = time.monotonic() + _WARN_SECONDS
     while True:
         try:
-            link = _as_connection(socket.create_connection(address, _HANDSHAKE_SECONDS))
-            break
+            return socket.create_connection(address, _HANDSHAKE_SECONDS)
         except OSError as error:  # Rank 0, or even its machine's name, may not be there yet.
             if time.monotonic() > deadline:
                 raise
@@ -182,47 +264,51 @@ def _call_main_rank(cluster: Cluster, address: tuple[str, int], key: bytes) -> l
                     *(cluster.rank, *address, error),
                 )
             time.sleep(0.05)
+
+
+def _introduce(connected: socket.socket, cluster: Cluster) -> Connection:
+    """The caller's half of the handshake: both prove the key, and the caller names its rank."""
+    link = _as_connection(connected)
     if not link.poll(collective_timeout()):
         raise TimeoutError("What listens there does not answer.")
-    answer_challenge(link, key)
-    deliver_challenge(link, key)
+    answer_challenge(link, job_key())
+    deliver_challenge(link, job_key())
     link.send_bytes(b"%d of %d" % (cluster.rank, cluster.world_size))
-    return [link]
+    return link
 
 
-def _accept_other_ranks(cluster: Cluster, address: tuple[str, int], key: bytes) -> list[Connection]:
-    expected = [b"%d of %d" % (rank, cluster.world_size) for rank in range(1, cluster.world_size)]
+def _accept(
+    listener: socket.socket, ranks: range, cluster: Cluster, watched: Sequence[Connection] = ()
+) -> list[Connection]:
+    """A connection from each of `ranks`, in their order. It gives up if a `watched` one closes."""
+    expected = [b"%d of %d" % (rank, cluster.world_size) for rank in ranks]
     links: dict[bytes, Connection] = {}
-    with _listen(cluster, address) as listener:
-        listener.settimeout(collective_timeout())
-        while len(links) < len(expected):
-            # A caller that is silent, lacks the key or is of another job is turned away.
-            with listener.accept()[0] as caller:
-                link = _as_connection(caller.dup())
-                _limit_reads(caller, _HANDSHAKE_SECONDS)
-                with contextlib.suppress(OSError, EOFError, AuthenticationError):
-                    deliver_challenge(link, key)
-                    answer_challenge(link, key)
-                    if (name := link.recv_bytes(64)) in expected:
-                        _limit_reads(caller, collective_timeout())
-                        links.setdefault(name, link)
-                if link not in links.values():
-                    link.close()
+    listener.settimeout(collective_timeout())
+    while len(links) < len(expected):
+        if watched and wait([listener, *watched], collective_timeout()) != [listener]:
+            raise ConnectionError("A rank has ended, or has not come.")
+        # A caller that is silent, lacks the key or is of another job is turned away.
+        with listener.accept()[0] as caller:
+            link = _as_connection(caller.dup())
+            _limit_reads(caller, _HANDSHAKE_SECONDS)
+            with contextlib.suppress(OSError, EOFError, AuthenticationError):
+                deliver_challenge(link, job_key())
+                answer_challenge(link, job_key())
+                if (name := link.recv_bytes(64)) in expected:
+                    _limit_reads(caller, collective_timeout())
+                    links.setdefault(name, link)
+            if link not in links.values():
+                link.close()
     return [links[name] for name in expected]
 
 
-def _share_main_address(cluster: Cluster, links: list[Connection]) -> str:
-    if cluster.rank:
-        return _receive(links)[0].decode()
-    found = ""
-    for link in links:
-        with socket.socket(fileno=os.dup(link.fileno())) as twin:
-            if not is_loopback(host := twin.getsockname()[0].removeprefix("::ffff:")):
-                found = host
-                break
-    for link in links:
-        link.send_bytes(found.encode())
-    return found
+def _local_address(link: Connection) -> str:
+    with socket.socket(fileno=os.dup(link.fileno())) as twin:
+        return str(twin.getsockname()[0]).removeprefix("::ffff:")
+
+
+def _family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
 def _listen(cluster: Cluster, address: tuple[str, int]) -> socket.socket:

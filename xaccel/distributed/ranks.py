@@ -1,20 +1,64 @@
-"""What the ranks tell each other on the host, over the routes that the backend supplies."""
+"""Messages between the ranks' hosts: `Ranks` sends values, and a `Transport` carries the bytes."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import itertools
 import logging
-from collections.abc import Callable, Hashable, Iterable, Iterator
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator
 
 from xaccel import heartbeat
 from xaccel.contract.types import State
-from xaccel.distributed.routes import Exchange, ExchangeRoute, MainRoute, ThroughMain
 from xaccel.errors import XaccelError
 from xaccel.storage import pack, unpack
 
-# Among so few, one exchange is quicker than a trip to rank 0 and back, and each update makes one.
-_FEW_RANKS = 8
+_LENGTH = struct.Struct("<Q")
+
+
+class Transport(ABC):
+    """For backends: how bytes travel between the ranks' hosts, without waiting for the device.
+
+    Every rank calls the same methods in the same order. A job of one process calls none.
+    """
+
+    @abstractmethod
+    def union(self, bits: bytes) -> bytes:
+        """The bitwise or of the ranks' bytes, which are few and all of one length.
+
+        It runs in every update, so no rank should handle a message from each of the others.
+        """
+
+    @abstractmethod
+    def combine(self, payload: bytes, function: Callable[[Iterator[bytes]], bytes]) -> bytes:
+        """On every rank, what `function` returns on rank 0, where it reads all ranks' payloads.
+
+        They come in rank order, and may have any length, even 0. Receive a large one only when
+        `function` asks for it, so that rank 0 never holds them all.
+        """
+
+    def share(self, payload: bytes) -> list[bytes]:
+        """Every rank's payload, in rank order. Their lengths may differ.
+
+        By default they go through `combine`. Override it if the library has an all-gather.
+        """
+        joined = self.combine(_LENGTH.pack(len(payload)) + payload, b"".join)
+        payloads, end = [], 0
+        while end < len(joined):
+            start = end + _LENGTH.size
+            end = start + _LENGTH.unpack_from(joined, end)[0]
+            payloads.append(joined[start:end])
+        return payloads
+
+
+class _OneProcess(Transport):
+    def union(self, bits: bytes) -> bytes:
+        return bits
+
+    def combine(self, payload: bytes, function: Callable[[Iterator[bytes]], bytes]) -> bytes:
+        return function(iter([payload]))
 
 
 class Ranks:
@@ -28,19 +72,13 @@ class Ranks:
         is_main: whether `rank` is 0.
     """
 
-    def __init__(
-        self, rank: int, size: int, exchange: Exchange, through_main: ThroughMain | None = None
-    ) -> None:
+    def __init__(self, rank: int = 0, size: int = 1, transport: Transport | None = None) -> None:
+        assert transport is not None or size == 1
         self.rank = rank
         self.size = size
         self.is_main = rank == 0
         self.same_random_state = True  # Until each has been given a random stream of its own.
-        self._exchange = exchange
-        self.route = (
-            MainRoute(rank, size, exchange, through_main)
-            if through_main
-            else ExchangeRoute(rank, size, exchange)
-        )
+        self._transport = transport if transport is not None and size > 1 else _OneProcess()
 
     def any(self, *flags: bool) -> tuple[bool, ...]:
         """For each flag, whether any rank has it set."""
@@ -51,37 +89,56 @@ class Ranks:
 
     def union(self, bits: bytes) -> bytes:
         """The bitwise or of the ranks' bytes, all of one length."""
-        if self.size <= _FEW_RANKS:
-            return _bitwise_or(self._exchange(bits)) if self.size > 1 else bits
-        return self.route.combine(bits, _bitwise_or, same_length=True)
+        return self._transport.union(bits)
 
     def share(self, value: State) -> list[State]:
         """Every rank's value, in rank order. It may hold whatever a checkpoint can."""
         heartbeat.beat()
         if self.size == 1:
             return [value]
-        return [unpack(data) for data in self.route.share(pack(value))]
+        return [unpack(data) for data in self._transport.share(pack(value))]
 
     def from_main(self, value: State) -> State:
         """Rank 0's value. What the others give is ignored, and is not sent."""
         heartbeat.beat()
         if self.size == 1:
             return value
-        return unpack(self.route.from_main(pack(value) if self.is_main else b""))
+        return unpack(self.combine_bytes(pack(value) if self.is_main else b"", next))
+
+    def to_main(self, payload: bytes) -> list[bytes]:
+        """On rank 0, every rank's payload in rank order. On the others, an empty list."""
+        found: list[bytes] = []
+
+        def keep(payloads: Iterator[bytes]) -> bytes:
+            found.extend(payloads)
+            return b""
+
+        self.combine_bytes(payload, keep)
+        return found
 
     def combine(self, value: State, function: Callable[[Iterator[State]], State]) -> State:
-        # `function` of the ranks' small values. It may run on rank 0 alone, so it must not raise.
+        """`function` of the ranks' small values. It runs on rank 0 alone, so it must not raise."""
         heartbeat.beat()
         if self.size == 1:
             return function(iter([value]))
+        return unpack(
+            self.combine_bytes(pack(value), lambda found: pack(function(map(unpack, found))))
+        )
 
-        def answer(payloads: Iterator[bytes]) -> bytes:
-            return pack(function(map(unpack, payloads)))
+    def combine_bytes(self, payload: bytes, function: Callable[[Iterator[bytes]], bytes]) -> bytes:
+        """`combine` for bytes, which are sent as they are."""
 
-        return unpack(self.route.combine(pack(value), answer, same_length=False))
+        def read_all(payloads: Iterator[bytes]) -> bytes:
+            result = function(payloads)
+            # A payload that `function` left unread would be taken for the next call's.
+            collections.deque(payloads, maxlen=0)
+            return result
+
+        return self._transport.combine(payload, read_all)
 
     def first_unlike(self, value: Hashable) -> tuple[int, State] | None:
-        # The first rank whose value is not this one's, and that value.
+        """The first rank whose value is not this one's, and that value. None if all agree."""
+
         def first_two(values: Iterator[State]) -> list[tuple[int, State]]:
             first = next(values)
             others = ((rank, each) for rank, each in enumerate(values, 1) if each != first)
@@ -107,10 +164,3 @@ class Ranks:
 
     def _first_failure(self, message: str | None) -> tuple[int, State] | None:
         return self.first_unlike(message) if self.any(message is not None)[0] else None
-
-
-def _bitwise_or(payloads: Iterable[bytes]) -> bytes:
-    bits = length = 0
-    for payload in payloads:
-        bits, length = bits | int.from_bytes(payload, "big"), len(payload)
-    return bits.to_bytes(length, "big")

@@ -100,7 +100,7 @@ class _Tally:
     def gather(self) -> None:
         self.release()
         ranks = self._host.ranks
-        packed = ranks.route.to_main(pack(self._mine)) if ranks.size > 1 else None
+        packed = ranks.to_main(pack(self._mine)) if ranks.size > 1 else None
         self._gathered = [unpack(each) for each in packed] if packed else [self._mine]
 
     def compute(self, scope: str) -> dict[str, Tree]:

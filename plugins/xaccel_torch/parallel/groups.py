@@ -5,11 +5,9 @@ from __future__ import annotations
 import atexit
 import datetime
 import functools
-import itertools
 import os
-import struct
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,9 +20,6 @@ import xaccel
 from xaccel.plugin import Cluster, collective_timeout
 from xaccel_torch import internals
 from xaccel_torch.parallel import interface
-
-_LENGTH = struct.Struct("<Q")
-_latest_work: list[Any] = []
 
 
 @dataclass(frozen=True)
@@ -81,37 +76,6 @@ class Groups:
         across, _ = dist.new_subgroups_by_enumeration(list(map(list, zip(*runs))), **options)
         return within, across
 
-    def exchange(self, payload: bytes) -> list[bytes]:
-        mine = _as_tensor(payload)
-        everyone = [torch.empty_like(mine) for _ in range(self.size)]
-        _wait(dist.all_gather(everyone, mine, group=self.host, async_op=True))
-        return [_as_bytes(each) for each in everyone]
-
-    def through_main(self, payload: bytes, answer: Callable[[Iterator[bytes]], bytes]) -> bytes:
-        # gloo's own all_reduce adds in an order of its own, and so rounds differently.
-        if self.host.rank():
-            for message in filter(None, (_LENGTH.pack(len(payload)), payload)):
-                dist.send(_as_tensor(message), 0, group=self.host)
-            result = b""
-        else:
-            result = answer(itertools.chain([payload], map(self._receive, range(1, self.size))))
-        (length,) = _LENGTH.unpack(self._from_main(_LENGTH.pack(len(result))))
-        return self._from_main(result.ljust(length)) if length else b""
-
-    def _receive(self, rank: int) -> bytes:
-        def read(length: int) -> bytes:
-            message = torch.empty(length, dtype=torch.uint8, device="cpu")
-            dist.recv(message, rank, group=self.host)
-            return _as_bytes(message)
-
-        (length,) = _LENGTH.unpack(read(_LENGTH.size))
-        return read(length) if length else b""
-
-    def _from_main(self, payload: bytes) -> bytes:
-        message = _as_tensor(payload)
-        _wait(dist.broadcast(message, 0, group=self.host, async_op=True))
-        return _as_bytes(message)
-
     def broadcast(self, tensors: Sequence[Tensor]) -> None:
         """Give every rank rank 0's values, in few messages."""
         if self.device is not None and tensors:
@@ -119,20 +83,6 @@ class Groups:
                 torch.view_as_real(t) if t.is_complex() else t for t in map(Tensor.detach, tensors)
             ]
             internals.broadcast(real, self.device)
-
-
-def _as_tensor(payload: bytes) -> Tensor:
-    return torch.frombuffer(bytearray(payload), dtype=torch.uint8)
-
-
-def _as_bytes(tensor: Tensor) -> bytes:
-    return bytes(tensor.numpy().data)
-
-
-def _wait(work: Any) -> None:
-    work.wait()
-    # If gloo's thread were left to free it while Python exits, the process would abort.
-    _latest_work[:] = [work]
 
 
 @functools.cache

@@ -99,7 +99,7 @@ class TorchEngine(Engine):
         self._synced_norms = [each for each in modules if isinstance(each, torch.nn.SyncBatchNorm)]
         # Ranks that have the same gradients find the same overflows, unless a flag has a say.
         alike = strategy.reduces and not host.capabilities.saturates
-        self._judges = Ranks(0, 1, lambda payload: [payload]) if alike else host.ranks
+        self._judges = Ranks() if alike else host.ranks
         self._watcher: GradientWatcher | None = None
         self._tracer: DivergenceTracer | None = None
 

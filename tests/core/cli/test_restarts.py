@@ -135,7 +135,7 @@ def test_the_variable_ends_every_rank_under_another_launcher_and_names_a_missing
     script, by_hand
 ):
     script("""
-        from xaccel.hangs import watch
+        from xaccel.distributed.hangs import watch
         from xaccel.distributed.cluster import place_of
         watch.start(place_of(Cluster.from_environment()))
         ranks.any(True)
@@ -150,7 +150,8 @@ def test_without_a_timeout_a_stall_in_training_is_reported_once_and_the_job_goes
     script, by_hand
 ):
     script("""
-        from xaccel.hangs import heartbeat, watch
+        from xaccel import heartbeat
+        from xaccel.distributed.hangs import watch
         watch.REPORT_SECONDS = 0.3
         with watch.training(updates=5):
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])

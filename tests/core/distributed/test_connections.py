@@ -28,6 +28,10 @@ def pool():
         yield threads
 
 
+def connect(cluster):
+    return connections.tcp_transport(cluster).connect()
+
+
 def once_listening(call):
     for _ in range(1000):
         try:
@@ -41,7 +45,7 @@ def test_every_rank_gets_every_payload_in_rank_order(job, pool):
     payloads = [b"", b"x" * 5_000_000, b"\x80pickle?"]
 
     def play(cluster):
-        return [connections.connect(cluster).exchange(payloads[cluster.rank]) for _ in range(3)]
+        return [connect(cluster).share(payloads[cluster.rank]) for _ in range(3)]
 
     assert list(pool.map(play, reversed(job))) == [[payloads] * 3] * 3
 
@@ -78,18 +82,18 @@ def test_rank_0_listens_on_every_interface_if_its_address_is_only_forwarded_to_i
 
 
 def test_all_ranks_hear_of_one_that_has_ended(job, pool):
-    links = list(pool.map(connections.connect, job))
+    links = list(pool.map(connect, job))
     links[2].close()
-    for waiting in [pool.submit(link.exchange, b"") for link in links[:2]]:
+    for waiting in [pool.submit(link.share, b"") for link in links[:2]]:
         with pytest.raises(xaccel.XaccelError, match="Connection closed by peer"):
             waiting.result()
 
 
 def test_a_rank_that_stays_silent_is_given_up(job, pool, monkeypatch):
-    links = list(pool.map(connections.connect, job))
+    links = list(pool.map(connect, job))
     monkeypatch.setattr(connections, "collective_timeout", lambda: 0.05)
     with pytest.raises(xaccel.XaccelError, match="has ended or is stuck"):
-        links[0].exchange(b"")
+        links[0].share(b"")
 
 
 def test_a_port_that_is_taken_is_named(job):
@@ -98,7 +102,7 @@ def test_a_port_that_is_taken_is_named(job):
         socket.create_server(("127.0.0.1", port)),
         pytest.raises(xaccel.BackendUnavailableError, match=f"port {port}"),
     ):
-        connections.connect(job[0])
+        connect(job[0])
 
 
 def test_a_rank_that_cannot_reach_rank_0_says_so_once_while_it_waits(job, monkeypatch, caplog):
@@ -110,7 +114,7 @@ def test_a_rank_that_cannot_reach_rank_0_says_so_once_while_it_waits(job, monkey
 
     monkeypatch.setattr(socket, "create_connection", call)
     with pytest.raises(KeyboardInterrupt):
-        connections.connect(job[1])
+        connect(job[1])
     assert caplog.text.count(f"waiting for rank 0 at 127.0.0.1, port {job[1].port + 1}") == 1
 
 
@@ -124,6 +128,6 @@ def test_a_pod_waits_until_the_name_of_rank_0_resolves(job, pool, monkeypatch):
         return resolve("127.0.0.1", *rest)
 
     monkeypatch.setattr(socket, "getaddrinfo", late)
-    others = pool.map(connections.connect, job[:2])
+    others = pool.map(connect, job[:2])
     assert free_endpoint(dataclasses.replace(job[2], address="first-pod"))[0] == "127.0.0.1"
     assert len(list(others)) == 2

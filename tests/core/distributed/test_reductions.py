@@ -9,35 +9,31 @@ import numpy as np
 import pytest
 
 import xaccel
-from xaccel.distributed import connections, routes
+from xaccel.distributed import collectives, connections
 from xaccel.distributed.collectives import reduce
 from xaccel.launch.layout import free_port
-from xaccel.plugin import Cluster, Ranks, host_ranks
+from xaccel.plugin import Cluster, Ranks, Transport, host_ranks
 from xaccel.training.totals import Totals
 
 SIZE = 11  # From 8 on, NumPy adds single numbers in pairs.
-ROUTES = ["through main", "exchange alone"]
 
 
-@pytest.fixture(params=ROUTES)
-def on_ranks(request, monkeypatch):
+@pytest.fixture
+def on_ranks(monkeypatch):
     """Return a function that gives each rank's result, or its error."""
-    monkeypatch.setattr(routes, "_PIECE_BYTES", 2048)
+    monkeypatch.setattr(collectives, "_PIECE_BYTES", 2048)
     main = Cluster(0, SIZE, 0, SIZE, "127.0.0.1", free_port())
     job = [dataclasses.replace(main, rank=rank) for rank in range(SIZE)]
     with ThreadPoolExecutor(SIZE) as pool:
-        links = list(pool.map(connections.connect, job))
-        ranks = [Ranks(rank, SIZE, link.exchange) for rank, link in enumerate(links)]
-        if request.param == "through main":
-            ranks = list(map(host_ranks, job))
+        ranks = list(map(host_ranks, job))
 
         def run(function):
             futures = [pool.submit(function, each) for each in ranks]
             return [future.exception(60) or future.result() for future in futures]
 
         yield run
-        for link in links:
-            link.close()
+        for cluster in job:
+            connections.tcp_transport(cluster).close()
 
 
 def bits(array):
@@ -90,7 +86,7 @@ def test_totals_are_added_in_rank_order_though_some_ranks_have_no_sum(on_ranks):
 
 def test_values_reach_only_the_ranks_that_need_them(on_ranks):
     payloads = [bytes([rank]) * (700 * (rank % 5)) for rank in range(SIZE)]
-    assert on_ranks(lambda r: r.route.to_main(payloads[r.rank])) == [payloads] + [[]] * (SIZE - 1)
+    assert on_ranks(lambda r: r.to_main(payloads[r.rank])) == [payloads] + [[]] * (SIZE - 1)
     long = "x" * 5000
     assert on_ranks(lambda r: r.from_main(long if r.is_main else object())) == [long] * SIZE
 
@@ -113,21 +109,19 @@ def test_ranks_agree_on_flags_differences_and_failures(on_ranks):
         ]
 
 
-@pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("what", ["all_reduce", "Sum"])
-def test_memory_does_not_grow_with_the_ranks(route, what):
+def test_memory_does_not_grow_with_the_ranks(what):
     array = np.ones(1 << 18)
 
     def peak(size):
-        def copies(payload):
-            return (bytes(bytearray(payload)) for _ in range(size))
+        class Copies(Transport):
+            def union(self, bits):
+                return bits
 
-        def through_main(payload, answer):
-            return answer(copies(payload))
+            def combine(self, payload, function):
+                return function(bytes(bytearray(payload)) for _ in range(size))
 
-        ranks = Ranks(
-            0, size, lambda sent: list(copies(sent)), through_main if route == ROUTES[0] else None
-        )
+        ranks = Ranks(0, size, Copies())
         tracemalloc.start()
         try:
             if what == "Sum":
@@ -148,10 +142,10 @@ def test_rank_0_holds_one_large_message_at_a_time():
     job, payload = [dataclasses.replace(main, rank=rank) for rank in range(SIZE)], bytes(1 << 20)
 
     def play(link):
-        return link.through_main(payload, lambda found: b"%d" % sum(map(len, found)))
+        return link.combine(payload, lambda found: b"%d" % sum(map(len, found)))
 
     with ThreadPoolExecutor(SIZE) as pool:
-        links = list(pool.map(connections.connect, job))
+        links = list(pool.map(lambda cluster: connections.tcp_transport(cluster).connect(), job))
         tracemalloc.start()
         try:
             assert set(pool.map(play, links)) == {b"%d" % (SIZE << 20)}

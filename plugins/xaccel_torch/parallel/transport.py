@@ -1,0 +1,79 @@
+"""Messages between the ranks' hosts, over a gloo group."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from xaccel.plugin import Transport
+
+_LENGTH = struct.Struct("<Q")
+_latest_work: list[Any] = []
+
+
+class GlooTransport(Transport):
+    """`group` is a gloo group of all ranks that carries nothing else."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+
+    def union(self, bits: bytes) -> bytes:
+        message = _as_tensor(bits)
+        _wait(dist.all_reduce(message, dist.ReduceOp.BOR, self._group, async_op=True))
+        return _as_bytes(message)
+
+    def share(self, payload: bytes) -> list[bytes]:
+        lengths = [_LENGTH.unpack(each)[0] for each in self._all_gather(_LENGTH.pack(len(payload)))]
+        padded = self._all_gather(payload.ljust(max(*lengths, 1)))
+        return [data[:length] for data, length in zip(padded, lengths)]
+
+    def combine(self, payload: bytes, function: Callable[[Iterator[bytes]], bytes]) -> bytes:
+        if self._group.rank():
+            for message in filter(None, (_LENGTH.pack(len(payload)), payload)):
+                dist.send(_as_tensor(message), 0, group=self._group)
+            result = b""
+        else:
+            others = map(self._receive, range(1, self._group.size()))
+            result = function(itertools.chain([payload], others))
+        (length,) = _LENGTH.unpack(self._broadcast(_LENGTH.pack(len(result))))
+        return self._broadcast(result.ljust(length)) if length else b""
+
+    def _all_gather(self, payload: bytes) -> list[bytes]:
+        mine = _as_tensor(payload)
+        everyone = [torch.empty_like(mine) for _ in range(self._group.size())]
+        _wait(dist.all_gather(everyone, mine, group=self._group, async_op=True))
+        return [_as_bytes(each) for each in everyone]
+
+    def _receive(self, rank: int) -> bytes:
+        def read(length: int) -> bytes:
+            message = torch.empty(length, dtype=torch.uint8, device="cpu")
+            dist.recv(message, rank, group=self._group)
+            return _as_bytes(message)
+
+        (length,) = _LENGTH.unpack(read(_LENGTH.size))
+        return read(length) if length else b""
+
+    def _broadcast(self, payload: bytes) -> bytes:
+        message = _as_tensor(payload)
+        _wait(dist.broadcast(message, 0, group=self._group, async_op=True))
+        return _as_bytes(message)
+
+
+def _as_tensor(payload: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(payload), dtype=torch.uint8)
+
+
+def _as_bytes(tensor: Tensor) -> bytes:
+    return bytes(tensor.numpy().data)
+
+
+def _wait(work: Any) -> None:
+    work.wait()
+    # If gloo's thread were left to free it while Python exits, the process would abort.
+    _latest_work[:] = [work]
