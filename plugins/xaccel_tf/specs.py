@@ -14,8 +14,12 @@ from xaccel.plugin import Probe, Request
 def xaccel_backends() -> list[BackendSpec]:
     """The TensorFlow backends. Each ranks below torch's on the same device."""
     return [
-        BackendSpec("tf-npu", "tensorflow", "npu", 50, 1, _probe_npu, _create_npu),
-        BackendSpec("tf-cpu", "tensorflow", "cpu", 10, 1, _probe_cpu, _create_cpu),
+        BackendSpec(
+            "tf-npu", "tensorflow", "npu", 50, 2, _probe_npu, _create_npu, offers_device_api=True
+        ),
+        BackendSpec(
+            "tf-cpu", "tensorflow", "cpu", 10, 2, _probe_cpu, _create_cpu, offers_device_api=True
+        ),
     ]
 
 

@@ -25,4 +25,6 @@ def _spec(device: str, priority: int, probe: Callable[[], Probe], cls: str) -> x
         backend: xaccel.Backend = getattr(module, cls)(request)
         return backend
 
-    return xaccel.BackendSpec(f"torch-{device}", "torch", device, priority, 1, probe, create)
+    return xaccel.BackendSpec(
+        f"torch-{device}", "torch", device, priority, 2, probe, create, offers_device_api=True
+    )

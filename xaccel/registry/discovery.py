@@ -10,7 +10,7 @@ import pluggy
 
 from xaccel.errors import ConfigError
 from xaccel.registry import specs
-from xaccel.registry.specs import API_VERSION, BackendSpec, Probe
+from xaccel.registry.specs import API_VERSION, DEVICE_API_VERSION, BackendSpec, Probe
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -28,29 +28,43 @@ class Registry:
 def discover() -> Registry:
     """Load every plugin in the entry-point group `xaccel`. This imports no framework."""
     registry = Registry()
-    owners: dict[str, str] = {}
+    offered: list[tuple[EntryPoint, BackendSpec]] = []
     for entry in entry_points("xaccel"):
-        plugin = f"The plugin {entry.name} ({entry.value})"
         try:
-            offered = _load(entry)
+            offered += [(entry, spec) for spec in _load(entry)]
         except (Exception, SystemExit) as error:
-            cause = f"{type(error).__name__}: {error}"
-            registry.broken[entry.name] = f"{plugin} fails to load. Fix or uninstall it. {cause}"
-            continue
-        for spec in offered:
-            if spec.name in owners:
-                registry.broken[entry.name] = (
-                    f"{plugin} offers a duplicate name: {spec.name} belongs to "
-                    f"{owners[spec.name]}. Rename the backend, or uninstall one of the two."
-                )
-            elif spec.api_version != API_VERSION:
-                registry.broken[spec.name] = (
-                    f"{plugin} has api_version {spec.api_version}, but this xaccel has plugin API "
-                    f"version {API_VERSION}. Upgrade the older of the two."
-                )
-            else:
-                owners[spec.name] = entry.name
-                registry.specs.append(spec)
+            registry.broken[entry.name] = (
+                f"{_named(entry)} fails to load. Fix or uninstall it. "
+                f"{type(error).__name__}: {error}"
+            )
+    with_device_api = {
+        spec.framework
+        for _, spec in offered
+        if spec.offers_device_api and spec.api_version == API_VERSION
+    }
+    owners: dict[str, str] = {}
+    for entry, spec in offered:
+        if spec.name in owners:
+            registry.broken[entry.name] = (
+                f"{_named(entry)} offers a duplicate name: {spec.name} belongs to "
+                f"{owners[spec.name]}. Rename the backend, or uninstall one of the two."
+            )
+        elif spec.api_version == DEVICE_API_VERSION and spec.framework not in with_device_api:
+            registry.broken[spec.name] = (
+                f"{_named(entry)} adds the framework {spec.framework} with api_version "
+                f"{spec.api_version}, but a new framework now needs version {API_VERSION}. Upgrade "
+                "the plugin. Its author should port its Engine as docs/new-framework.md and "
+                f"xaccel's changelog describe, and then set api_version={API_VERSION}."
+            )
+        elif spec.api_version not in (DEVICE_API_VERSION, API_VERSION):
+            registry.broken[spec.name] = (
+                f"{_named(entry)} has api_version {spec.api_version}, but this xaccel has plugin "
+                f"API version {DEVICE_API_VERSION} for a device and {API_VERSION} for a framework. "
+                "Upgrade the older of the two."
+            )
+        else:
+            owners[spec.name] = entry.name
+            registry.specs.append(spec)
     registry.specs.sort(key=lambda spec: -spec.priority)
     return registry
 
@@ -77,6 +91,10 @@ def entry_points(group: str) -> list[EntryPoint]:
                 third_party = distribution.metadata["Name"] != "xaccel"
                 found.setdefault((entry.name, entry.value), (third_party, entry))
     return [entry for _, entry in sorted(found.values(), key=lambda f: (f[0], f[1].name))]
+
+
+def _named(entry: EntryPoint) -> str:
+    return f"The plugin {entry.name} ({entry.value})"
 
 
 def _load(entry: EntryPoint) -> list[BackendSpec]:

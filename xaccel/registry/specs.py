@@ -14,8 +14,14 @@ if TYPE_CHECKING:
     from xaccel.backend import Backend
     from xaccel.hooks import Request
 
-API_VERSION = 1
-"""The version of the plugin API. A spec names, as a literal, the one that it was written for."""
+API_VERSION = 2
+"""The version of the plugin API for a new framework, which is provisional.
+
+A spec names, as a literal, the version that it was written for. For a new device that stays 1.
+"""
+
+DEVICE_API_VERSION = 1
+"""The version of the stable API for a new device: a subclass of its framework's backend."""
 
 hookimpl = pluggy.HookimplMarker("xaccel")
 """Marks a plugin's `xaccel_backends` function."""
@@ -52,9 +58,12 @@ class BackendSpec:
         device: the device's type, such as `npu`.
         priority: when xaccel chooses, the highest usable one wins. The bundled CPU backends have
             20 or less, and the bundled accelerators 50 to 70.
-        api_version: the version of the plugin API that it was written for.
+        api_version: the version of the plugin API that it was written for: 1 for a new device of a
+            bundled framework, and 2 for a new framework.
         probe: finds out whether it can run here.
         create: opens the device and returns the backend.
+        offers_device_api: set by a framework's own plugin whose base class keeps to version 1, so
+            that other plugins may add devices to that framework with `api_version=1`.
     """
 
     name: str
@@ -64,6 +73,7 @@ class BackendSpec:
     api_version: int
     probe: Callable[[], Probe]
     create: Callable[[Request], Backend]
+    offers_device_api: bool = False
 
 
 @pluggy.HookspecMarker("xaccel")

@@ -32,7 +32,7 @@ def install(tmp_path, environ):
             source += (
                 f"SPECS.append(BackendSpec(name={name!r}, framework={framework!r}, "
                 f"device={name.split('-')[1]!r}, priority={-100 - index}, "
-                "api_version=1, probe=probe, create=print))\n"
+                "api_version=2, probe=probe, create=print))\n"
             )
         source += "@hookimpl\ndef xaccel_backends():\n    return SPECS\n"
         (tmp_path / "site" / f"{plugin}.py").write_text(source)

@@ -10,7 +10,7 @@ PLUGIN = """
 import types, xaccel
 from xaccel.plugin import Probe
 
-def spec(name, priority, status="usable", api_version=1):
+def spec(name, priority, status="usable", api_version=2, **more):
     framework, device = name.split("-")
     def probe():
         if status == "raises":
@@ -20,7 +20,7 @@ def spec(name, priority, status="usable", api_version=1):
         return types.SimpleNamespace(
             request=request, ranks=types.SimpleNamespace(notice=notices.append)
         )
-    return xaccel.BackendSpec(name, framework, device, priority, api_version, probe, create)
+    return xaccel.BackendSpec(name, framework, device, priority, api_version, probe, create, **more)
 
 notices = []
 """
@@ -134,9 +134,38 @@ def test_a_faulty_plugin_is_listed_as_broken_and_harms_no_other(install, source,
 
 
 def test_a_plugin_for_another_api_version_says_so(install):
-    install("fake", 'spec("a-cpu", 1)', 'spec("a-npu", 9, api_version=2)')
-    with pytest.raises(xaccel.BackendUnavailableError, match=r"api_version 2.*version 1"):
+    install("fake", 'spec("a-cpu", 1)', 'spec("a-npu", 9, api_version=3)')
+    with pytest.raises(
+        xaccel.BackendUnavailableError, match=r"api_version 3.*1 for a device and 2"
+    ):
         xaccel.get_backend("a-npu")
+
+
+def test_a_device_for_version_1_works_on_a_framework_that_offers_the_device_api(install):
+    install("fake_device", 'spec("a-npu", 9, api_version=1)')  # It loads first.
+    install("fake_framework", 'spec("a-cpu", 1, offers_device_api=True)')
+    assert chosen() == "a-npu"
+
+
+@pytest.mark.parametrize(
+    "others",
+    [[], ['spec("b-gpu", 2)'], ['spec("b-gpu", 2, api_version=1, offers_device_api=True)']],
+    ids=["alone", "beside version 2", "vouching for itself"],
+)
+def test_a_framework_for_version_1_is_listed_as_broken_with_the_upgrade_step(install, others):
+    install("fake", 'spec("a-cpu", 3, offers_device_api=True)')
+    install("fake_old", 'spec("b-cpu", 9, api_version=1)', *others)
+    listed = {status.name: status for status in xaccel.list_backends()}
+    assert not listed["b-cpu"].available
+    assert all(step in listed["b-cpu"].reason for step in ("new-framework.md", "api_version=2"))
+    assert chosen() == "a-cpu"
+    with pytest.raises(xaccel.BackendUnavailableError, match="changelog"):
+        xaccel.get_backend("b-cpu")
+
+
+def test_both_bundled_frameworks_take_devices_for_version_1():
+    offering = {spec.framework for spec in discovery.discover().specs if spec.offers_device_api}
+    assert offering == {"torch", "tensorflow"}
 
 
 @pytest.mark.parametrize(
