@@ -14,13 +14,16 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import BinaryIO
 
-from xaccel.cli.redaction import redact
 from xaccel.errors import BackendUnavailableError, ConfigError
 from xaccel.launch.probing import probe_all
 from xaccel.testing.registry import AREAS
 from xaccel.testing.suite import STATUSES, Description, Outcome
 
 _SECONDS_TO_PROBE = 60
+_SECRET = re.compile(r"TOKEN|SECRET|PASS|PWD|KEY|CRED|AUTH|COOKIE|(^|_)(AK|SK|PIN)($|_)", re.I)
+# Error messages quote these variables, and would mean little with their values hidden.
+_HARMLESS = re.compile(r"XACCEL_(BACKEND|SIMULATE)|KERAS_BACKEND|\w+_VISIBLE_DEVICES")
+_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
 
 
 @contextlib.contextmanager
@@ -182,3 +185,22 @@ def _quoted(text: str, least: int, gap: str) -> str:
     """`text` between more backticks than it has in a row, so that it stays text."""
     fence = "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{gap}{text}{gap}{fence}"
+
+
+def redact(text: str, environ: Mapping[str, str]) -> str:
+    """`text` with `$NAME` for each variable's value, and without the logins in URLs.
+
+    Any variable may hold a secret. But a short value is more likely an ordinary word or number,
+    so it counts only under a name such as `PASSWORD`.
+    """
+    names = {}
+    for name, value in environ.items():
+        shortest = 3 if _SECRET.search(name) else 8
+        passwords = [login.partition(":")[2] for login in _LOGIN.findall(value)]
+        for part in () if _HARMLESS.fullmatch(name) else (*value.splitlines(), *passwords):
+            if len(part.strip()) >= shortest:
+                names[part.strip()] = names[repr(part.strip())[1:-1]] = f"${name}"
+    if names:
+        longest_first = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+        text = re.sub(longest_first, lambda match: names[match[0]], text)
+    return _LOGIN.sub("(hidden)", text)

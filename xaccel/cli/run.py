@@ -5,16 +5,15 @@ from __future__ import annotations
 import argparse
 import os
 import re
-from collections.abc import Mapping
+import sys
 
 from xaccel.arguments import path, positive, whole
 from xaccel.diagnostics import porting
 from xaccel.diagnostics import request as recording
-from xaccel.distributed.cluster import DEFAULT_PORT, outer_job
+from xaccel.distributed.cluster import outer_job
 from xaccel.distributed.hangs import watch
 from xaccel.errors import ConfigError
-from xaccel.launch import bootstrap, job, layout, torchrun
-from xaccel.registry.selection import candidates
+from xaccel.launch import bootstrap, launcher, layout, torchrun
 
 _RESTARTS_FOR_A_RANGE = 3  # To torchrun, losing a machine is a failure like any other.
 
@@ -79,56 +78,43 @@ def _run(args: argparse.Namespace) -> int:
 
 def _launch(args: argparse.Namespace) -> int:
     program = _program(args)
-    settings = {**layout.backend_variables(args.backend, args.simulate), **_time_limits(args)}
-    settings.update(_porting_variables(args))
+    settings = layout.backend_variables(args.backend, args.simulate)
+    settings.update({**_time_limits(args), **_porting_variables(args)})
     if os.environ.get(porting.PARTS):
         del os.environ[porting.PARTS]  # This job has a report of its own.
     environ = {**os.environ, **settings}
-    watch.timeout(environ)  # Refuse a bad one here, rather than once on every rank.
-    grace, (address, port) = watch.grace(environ), _endpoint(args)
-    fewest, machines = _machines(args.nnodes)
-    most = (
-        (_RESTARTS_FOR_A_RANGE if fewest else 0) if args.max_restarts is None else args.max_restarts
-    )
-    restarts = torchrun.Restarts(whole("--max-restarts", most, least=0), fewest)
-    if (args.nproc_per_node, machines, args.node_rank, address, port) == (None,) * 5 and not most:
+    # Refuse bad limits here, rather than once on every rank.
+    watch.timeout(environ)
+    watch.grace(environ)
+    address, port = _endpoint(args)
+    min_machines, machines = _machines(args.nnodes)
+    restarts = _RESTARTS_FOR_A_RANGE if min_machines else 0
+    if args.max_restarts is not None:
+        restarts = whole("--max-restarts", args.max_restarts, least=0)
+
+    placement = (args.nproc_per_node, machines, args.node_rank, address, port)
+    if not restarts and all(option is None for option in placement):
         # The variables of srun or torchrun, if there are any, still describe the job.
         os.environ.update(settings)
-        return bootstrap.run_here(program)
-
-    if fewest and not (address or "MASTER_ADDR" in environ or "SLURM_PROCID" in environ):
-        raise ConfigError(
-            f"--nnodes {args.nnodes} needs --rdzv-endpoint HOST:PORT, the same on every machine. "
-            "Name the machine that is least likely to be lost."
-        )
-    if fewest and machines and "SLURM_PROCID" in environ and not address:
-        machines = max(fewest, min(machines, outer_job(environ).world_size))  # What Slurm gave.
-    machine = args.node_rank
-    if restarts.wanted and (machines or 1) > 1 and machine is None and address:
-        # torchrun numbers the machines. All that matters here is which one holds the rendezvous.
-        machine = 0 if torchrun.can_hold_rendezvous(address, port or DEFAULT_PORT) else 1
+        return bootstrap.run_in_this_process(program)
     plan = layout.plan(
         environ,
         1 if args.nproc_per_node is None else args.nproc_per_node,
         machines=machines,
-        machine=machine,
+        machine=args.node_rank,
         address=address,
         port=port,
+        max_restarts=restarts,
+        min_machines=min_machines,
     )
-    if plan.machines == plan.processes == 1 and not restarts.wanted:
+    if plan.machines == plan.processes == 1 and not plan.may_restart:
         os.environ.update({**plan.environment(environ), **plan.variables(0)})
-        return bootstrap.run_here(program)
-    regroups = restarts.wanted and plan.machines > 1
-    if regroups and not torchrun.is_installed():
-        raise ConfigError(
-            "A range of machines, and restarts on more than one, need torchrun, and torch is not "
-            "installed. Install it, even for another framework, or give --nnodes one number and "
-            "leave restarts to your scheduler."
-        )
-    through_torchrun = regroups or _uses_torch(environ)
-    return job.launch(
-        program, plan, environ, torchrun=through_torchrun, grace=grace, restarts=restarts
-    )
+        return bootstrap.run_in_this_process(program)
+    through_torchrun = torchrun.is_wanted(plan, environ)
+    ending = launcher.run(program, plan, environ, through_torchrun=through_torchrun, then_exit=True)
+    if ending.report:
+        print(ending.report, file=sys.stderr)
+    return ending.status
 
 
 def _time_limits(args: argparse.Namespace) -> dict[str, str]:
@@ -162,7 +148,7 @@ def _porting_variables(args: argparse.Namespace) -> dict[str, str]:
 
 
 def _machines(nnodes: str | None) -> tuple[int | None, int | None]:
-    """The fewest machines, if that is not all of them, and the most."""
+    """MIN and MAX of --nnodes. MIN is None unless it is below MAX."""
     if nnodes is None:
         return None, None
     match = re.fullmatch(r"(?:([0-9]+):)?([0-9]+)", nnodes.strip())
@@ -199,10 +185,3 @@ def _endpoint(args: argparse.Namespace) -> tuple[str | None, int | None]:
     if match is None:
         raise ConfigError(f"--rdzv-endpoint must be HOST:PORT, not {args.rdzv_endpoint!r}.")
     return match[1] or match[2], int(match[3]) if match[3] else None
-
-
-def _uses_torch(environ: Mapping[str, str]) -> bool:
-    """Whether the script may run on torch. torchrun's variables also suit any other framework."""
-    name = environ.get("XACCEL_SIMULATE", "").partition(":")[0] or environ.get("XACCEL_BACKEND")
-    possible = any(spec.framework == "torch" for spec in candidates(name or None))
-    return possible and torchrun.is_installed()

@@ -35,7 +35,7 @@ def reduce(ranks: Ranks, array: Array, op: str) -> Array:
     def stacked(parts: Iterable[Array]) -> Array:
         return np.asarray(getattr(np, op)(np.stack(list(parts)), axis=0))
 
-    def in_turn(parts: Iterator[Array]) -> Array:
+    def one_by_one(parts: Iterator[Array]) -> Array:
         if op == "mean":
             total = _fold(np.add, parts, np.promote_types(result_dtype, np.float32))
             return np.asarray(total / ranks.size, result_dtype)
@@ -43,8 +43,8 @@ def reduce(ranks: Ranks, array: Array, op: str) -> Array:
 
     dtype = _common_dtype(layouts)
     result_dtype = stacked([np.zeros(1, dtype)]).dtype
-    # NumPy adds rows one after another, but single numbers in pairs, which rounds differently.
-    return _in_pieces(ranks, array, dtype, result_dtype, stacked if array.size == 1 else in_turn)
+    # To round as NumPy does: it adds arrays one after another, but single numbers in pairs.
+    return _in_pieces(ranks, array, dtype, result_dtype, stacked if array.size == 1 else one_by_one)
 
 
 def add_up(ranks: Ranks, array: Array | None, layouts: list[Layout]) -> Array:
@@ -92,7 +92,7 @@ def _in_pieces(
 
 
 def concatenate(arrays: list[Array]) -> Array:
-    """The arrays joined on their first axis. An empty one has no say in the shape or the dtype."""
+    """The arrays joined on their first axis. An empty one's shape and dtype are ignored."""
     filled = [a if a.ndim else a[None] for a in arrays if not a.ndim or len(a)] or arrays[:1]
     shapes = list(dict.fromkeys(array.shape[1:] for array in filled))
     if len(shapes) > 1:

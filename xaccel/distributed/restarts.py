@@ -17,7 +17,10 @@ def restarted() -> bool:
 
 
 def warn_if_starting_over(updates: int, local_rank: int) -> None:
-    """Call it as training starts. Each machine warns, since rank 0's may be new to the job."""
+    """Warn if a restarted job has no checkpoint. Call it as training starts.
+
+    One rank of each machine warns, since rank 0's machine may have just joined the job.
+    """
     if not updates and not local_rank and restarted():
         _warn_once()
 

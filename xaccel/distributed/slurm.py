@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from xaccel.distributed.variables import Variables
+from xaccel.distributed.variables import Hints, Variables
 from xaccel.errors import ConfigError
 
 # Slurm numbers its batch, extern and interactive steps from here up.
@@ -22,7 +22,13 @@ def is_task(env: Variables) -> bool:
     return not ("SLURM_JOB_ID" in env and env["SLURM_PROCID"] == "0")
 
 
-def device(env: Variables) -> tuple[int | None, int | None]:
+def hints(env: Variables) -> Hints:
+    if "SLURM_PROCID" not in env:
+        return Hints()
+    return Hints(*_device(env), _first_node(env), _port(env))
+
+
+def _device(env: Variables) -> tuple[int | None, int | None]:
     """The index of this task's device, and the number of tasks that see the same devices."""
     task, tasks = env.number("SLURM_LOCALID"), _tasks_on_this_node(env)
     seen = len(env.listed("CUDA_VISIBLE_DEVICES") or env.listed("ASCEND_RT_VISIBLE_DEVICES"))
@@ -36,13 +42,13 @@ def device(env: Variables) -> tuple[int | None, int | None]:
     return ((task or 0) % seen, None) if has_own else (task, tasks)
 
 
-def port(env: Variables) -> int | None:
+def _port(env: Variables) -> int | None:
     """Steps may share a node, so each gets its own pair of ports, below the ephemeral range."""
     job, step = env.number("SLURM_JOB_ID"), env.number("SLURM_STEP_ID") or 0
     return None if job is None else 20000 + 2 * ((job * 13 + step) % 4500)
 
 
-def first_node(env: Variables) -> str | None:
+def _first_node(env: Variables) -> str | None:
     for name in ("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"):
         if name in env:
             host = re.sub(r"\[(\d+)[\d,-]*\]", r"\1", env[name]).split(",")[0]

@@ -1,11 +1,25 @@
-"""Environment variables, read strictly and named in every error."""
+"""A launcher's or a scheduler's environment variables, read strictly and named in every error."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from xaccel.errors import ConfigError
+
+LOOPBACK = "127.0.0.1"
+DEFAULT_PORT = 29500
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What a scheduler's own variables say, for use where torchrun's are silent."""
+
+    local_rank: int | None = None
+    local_world_size: int | None = None
+    address: str | None = None
+    port: int | None = None
 
 
 class Variables(dict[str, str]):
@@ -37,6 +51,12 @@ class Variables(dict[str, str]):
             )
         return values.pop() if values else None
 
+    def size_names(self) -> tuple[str, ...]:
+        """The variables that may give the number of processes."""
+        # SLURM_NTASKS may describe the allocation rather than this step.
+        tasks = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in self else "SLURM_NTASKS"
+        return ("WORLD_SIZE", "RANK_SIZE", "CM_WORKER_SIZE", tasks)
+
     def check_below(self, index: str, count: str) -> None:
         value, limit = self.number(index), self.number(count)
         if value is not None and limit is not None and value >= limit:
@@ -45,4 +65,5 @@ class Variables(dict[str, str]):
             )
 
     def shown(self, *names: str) -> str:
+        """Those of `names` that are set, with their values, for an error message."""
         return ", ".join(f"{name}={self[name]}" for name in names if name in self)

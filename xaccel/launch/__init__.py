@@ -1,8 +1,7 @@
-"""Starting a script in several processes, and ending them all together.
+"""Starting a script in several processes, and ending or restarting them all together.
 
-    launcher (job.py) -> [torchrun] -> a rank's watchdog (watchdog.py) -> script (bootstrap.py)
+`xaccel run` and `spawn` take the same two steps: `layout.plan` decides where the ranks run, and
+`launcher.run` runs them. The processes are
 
-layout.py decides where the processes run, and failure.py which of them caused a failure.
-attempt.py follows one start of the ranks, and torchrun.py has torchrun start them again.
-spawning.py runs a function in this way, with pickling.py and output.py.
+    launcher (launcher.py) -> [torchrun] -> a rank's watchdog (watchdog.py) -> script (bootstrap.py)
 """

@@ -24,7 +24,7 @@ class StopRequest:
 
 
 @dataclass
-class Watched:
+class WatchedProcess:
     """The process that a watchdog runs: a rank, or torchrun if `rank` is None."""
 
     rank: int | None
@@ -40,18 +40,18 @@ class Attempt:
         waiting: the connections of ranks that have reported an error, and wait to exit.
         variables: what the ranks were told about the job. Empty until the first has started.
         closing: whether the launcher is ending what is left, and so records no more errors.
-        regrouping: whether torchrun has asked for the stop, because the machines have changed.
+        machines_changed: whether torchrun has asked for the stop, as a machine joined or left.
     """
 
     def __init__(self, processes: int, grace: float) -> None:
         self._processes, self._grace = processes, grace
-        self.watchdogs: dict[socket.socket, Watched] = {}
+        self.watchdogs: dict[socket.socket, WatchedProcess] = {}
         self.waiting: dict[socket.socket, int] = {}
         self.variables: Mapping[str, str | None] = {}
         self.statuses: dict[int, int] = {}
         self.failures: list[Failure] = []
         self.stop: StopRequest | None = None
-        self.closing = self.regrouping = self._killed_on_request = False
+        self.closing = self.machines_changed = self._killed_on_request = False
 
     @property
     def finished(self) -> list[int]:
@@ -78,9 +78,9 @@ class Attempt:
         self._begin_stopping(number)
         self.signal_ranks(number)
 
-    def regroup(self) -> None:
+    def on_machines_changed(self) -> None:
         """Let the ranks save, as for SIGTERM."""
-        self.regrouping = True
+        self.machines_changed = True
         if self.stop is None and not self.failures:
             self.ask_to_stop(signal.SIGTERM)
 
@@ -89,7 +89,7 @@ class Attempt:
         self.signal_ranks(signal.SIGKILL)
 
     def on_error(self, link: socket.socket, failure: Failure) -> bool:
-        """Return whether the error counts. If it does not, the rank need not wait."""
+        """Record a rank's error, and return False if it only follows from the job's ending."""
         self.waiting[link] = failure.rank
         caused_by_stop = self.stop is not None and (
             failure.lost_a_peer or failure.status == 128 + signal.SIGINT
@@ -104,12 +104,13 @@ class Attempt:
         if self.closing:
             return
         if status == STOPPED and self.stop is None:
-            self._begin_stopping(signal.SIGTERM)  # Signalled directly. The rest may be saving.
+            # This rank got SIGTERM from someone else. Give the others time to save too.
+            self._begin_stopping(signal.SIGTERM)
         expected = [0, STOPPED]
         if self.stop is not None:
             expected.append(-self.stop.signal)
             # torchrun kills the watchdogs of ranks that are slow to stop.
-            if self._killed_on_request or self.regrouping:
+            if self._killed_on_request or self.machines_changed:
                 expected.append(-signal.SIGKILL)
         if status not in expected and rank not in self.waiting.values():
             self.failures.append(Failure(rank, status))

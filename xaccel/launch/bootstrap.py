@@ -1,28 +1,28 @@
-"""The first code in every worker: prepare the process, then run the script as Python would."""
+"""The first code in every rank: prepare the process, then run the script as Python would."""
 
 from __future__ import annotations
 
 import builtins
-import contextlib
 import importlib.machinery
 import io
 import os
 import pkgutil
 import runpy
 import signal
-import socket
 import sys
 import traceback
 import types
 from collections.abc import Sequence
 
-from xaccel.distributed.cluster import Cluster, place_of
+from xaccel.distributed.cluster import Cluster
 from xaccel.distributed.hangs import watch
+from xaccel.distributed.hangs.report import tell_launcher
 from xaccel.errors import ConfigError, DivergedError, XaccelError
 from xaccel.launch.failure import STOPPED
-from xaccel.launch.watchdog import send
 from xaccel.registry.discovery import run_probe
 from xaccel.registry.selection import prepare_process, select
+
+_PERMANENT = (ConfigError, DivergedError)  # A restart would only raise these again.
 
 
 def command(address: str, program: Sequence[str]) -> list[str]:
@@ -30,7 +30,7 @@ def command(address: str, program: Sequence[str]) -> list[str]:
     return [sys.executable, "-m", "xaccel.launch.bootstrap", address, *program]
 
 
-def run_here(program: Sequence[str]) -> int:
+def run_in_this_process(program: Sequence[str]) -> int:
     """Run `program`, which is [script, *args] or ["-m", module, *args], in this process."""
     prepare_process()
     _start_watching(None)
@@ -47,7 +47,7 @@ def run_here(program: Sequence[str]) -> int:
     return 0
 
 
-def _run_as_worker(address: str, program: Sequence[str]) -> int:
+def _run_as_rank(address: str, program: Sequence[str]) -> int:
     pid, rank = os.getpid(), int(os.environ["RANK"])
     # Line buffering keeps the ranks' lines from mixing, and a killed rank loses none.
     for stream in (sys.stdout, sys.stderr):
@@ -66,9 +66,12 @@ def _run_as_worker(address: str, program: Sequence[str]) -> int:
             raise  # A process that the script forked is not a rank.
         status, text = _status_and_message(error)
         _note_failure(error, status)
-        permanent = _is_permanent(error)
-        if status not in (0, STOPPED) and not _report(address, rank, status, text, permanent):
-            sys.stderr.write(text)
+        if status not in (0, STOPPED):
+            permanent = any(isinstance(each, _PERMANENT) for each in (error, error.__cause__))
+            if not tell_launcher(
+                address, rank=rank, status=status, error=text, permanent=permanent
+            ):
+                sys.stderr.write(text)
         return status
     return 0
 
@@ -76,17 +79,13 @@ def _run_as_worker(address: str, program: Sequence[str]) -> int:
 def _start_watching(launcher: str | None) -> None:
     """Start the hang monitor now, since the script may hang before it opens a backend."""
     if watch.timeout():
-        watch.start(place_of(Cluster.from_environment()), launcher)
+        watch.start(Cluster.from_environment(), launcher)
 
 
 def _note_failure(error: BaseException, status: int) -> None:
     """Set `sys.last_value` as for an uncaught error, so that exit hooks wait for no other rank."""
     if status not in (0, STOPPED):
         sys.last_type, sys.last_value = type(error), error
-
-
-def _is_permanent(error: BaseException) -> bool:
-    return any(isinstance(each, (ConfigError, DivergedError)) for each in (error, error.__cause__))
 
 
 def _check_devices() -> None:
@@ -108,29 +107,12 @@ def _status_and_message(error: BaseException) -> tuple[int, str]:
             return (error.code or 0) % 256, ""
         return 1, f"{error.code}\n"
     _trim_traceback(error)
-    if sys.excepthook is not sys.__excepthook__ and not _hook_is_torchs():
+    # torch.distributed installs a hook that only prints the traceback with the rank before it.
+    is_torchs = getattr(sys.excepthook, "__name__", "") == "_distributed_excepthook"
+    if sys.excepthook is not sys.__excepthook__ and not is_torchs:
         sys.excepthook(type(error), error, error.__traceback__)
     text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
     return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1, text
-
-
-def _hook_is_torchs() -> bool:
-    # torch.distributed installs a hook that only prints the traceback with the rank before it.
-    return getattr(sys.excepthook, "__name__", "") == "_distributed_excepthook"
-
-
-def _report(address: str, rank: int, status: int, text: str, permanent: bool) -> bool:
-    """Send the error to the launcher, and wait until the launcher lets this rank exit.
-
-    While this rank waits its connections stay open, so no other rank fails because of it.
-    """
-    with socket.socket(socket.AF_UNIX) as link:
-        if link.connect_ex(address):
-            return False
-        with contextlib.suppress(OSError, KeyboardInterrupt):
-            send(link, rank=rank, status=status, error=text, permanent=permanent)
-            link.recv(1)
-    return True
 
 
 def _execute(program: Sequence[str]) -> None:
@@ -168,4 +150,4 @@ def _trim_traceback(error: BaseException) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(_run_as_worker(sys.argv[1], sys.argv[2:]))
+    sys.exit(_run_as_rank(sys.argv[1], sys.argv[2:]))

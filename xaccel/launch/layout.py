@@ -14,23 +14,43 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from xaccel.arguments import whole
-from xaccel.distributed import pods, rank_table
-from xaccel.distributed.cluster import DEFAULT_PORT, LOOPBACK, Cluster, is_loopback, outer_job
+from xaccel.distributed import ascend
+from xaccel.distributed.cluster import Cluster, is_loopback, outer_job
 from xaccel.distributed.hangs.watch import JOB_KEY
-from xaccel.distributed.variables import Variables
+from xaccel.distributed.variables import DEFAULT_PORT, LOOPBACK, Variables
 from xaccel.errors import ConfigError
 from xaccel.registry.selection import candidates
 
 
 @dataclass(frozen=True)
 class Layout:
-    """`processes` on each of `machines`, seen from the machine numbered `machine`."""
+    """Where a job's ranks run, as one of its machines sees it.
+
+    Attributes:
+        processes: the number of ranks on each machine.
+        machines: the number of machines or, with `min_machines`, the most.
+        machine: this machine's number.
+        address: of machine 0, which holds the rendezvous at `port`.
+        max_restarts: how often the ranks may start again after a failure.
+        min_machines: the fewest with which the job goes on, if it does not need them all.
+    """
 
     processes: int
     machines: int
     machine: int
     address: str
     port: int
+    max_restarts: int = 0
+    min_machines: int | None = None
+
+    @property
+    def may_restart(self) -> bool:
+        return self.max_restarts > 0 or self.min_machines is not None
+
+    @property
+    def elastic(self) -> bool:
+        """Whether several machines restart together, which takes torchrun's elastic rendezvous."""
+        return self.may_restart and self.machines > 1
 
     @property
     def ranks(self) -> range:
@@ -49,20 +69,16 @@ class Layout:
             "MASTER_PORT": str(self.port),
         }
 
-    def defaults(self) -> dict[str, str]:
-        """Environment variables for the workers, which the user's own override."""
-        settings: dict[str, str] = {}
+    def environment(self, environ: Mapping[str, str]) -> dict[str, str]:
+        """`environ`, with defaults for this machine's ranks. Each call makes a new job key."""
+        shared = dict(environ)
         if self.processes > 1:
             threads = str(max(1, usable_cores() // self.processes))
-            settings.update(OMP_NUM_THREADS=threads, TF_NUM_INTRAOP_THREADS=threads)
+            shared.setdefault("OMP_NUM_THREADS", threads)
+            shared.setdefault("TF_NUM_INTRAOP_THREADS", threads)
         if is_loopback(self.address):
             # gloo would use the address of the host's name, which is public or does not resolve.
-            settings["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-        return settings
-
-    def environment(self, environ: Mapping[str, str]) -> dict[str, str]:
-        """The variables that this machine's ranks share. Each call makes a new job key."""
-        shared = {**self.defaults(), **environ}
+            shared.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         # The launchers of several machines have no safe way to agree on a key.
         if self.machines == 1 and not shared.get(JOB_KEY):
             shared[JOB_KEY] = secrets.token_hex(32)
@@ -77,9 +93,22 @@ def plan(
     machine: int | None = None,
     address: str | None = None,
     port: int | None = None,
+    max_restarts: int = 0,
+    min_machines: int | None = None,
 ) -> Layout:
-    """Complete the command line's settings, and check them against `environ`."""
+    """Complete the command line's settings from the scheduler's variables, and check them."""
     whole("-n", processes)
+    if min_machines and machines and not address:
+        if "SLURM_PROCID" in environ:  # Slurm has settled how many machines the job gets.
+            machines = max(min_machines, min(machines, outer_job(environ).world_size))
+        elif "MASTER_ADDR" not in environ:
+            raise ConfigError(
+                f"--nnodes {min_machines}:{machines} needs --rdzv-endpoint HOST:PORT, the same on "
+                "every machine. Name the machine that is least likely to be lost."
+            )
+    if (max_restarts or min_machines) and (machines or 1) > 1 and machine is None and address:
+        # torchrun numbers the machines. All that matters here is which one holds the rendezvous.
+        machine = 0 if can_hold_rendezvous(address, port or DEFAULT_PORT) else 1
     alone_on_purpose = machines == 1
     if machines is None or (whole("--nnodes", machines) > 1 and None in (machine, address)):
         outer = outer_job(environ)
@@ -108,7 +137,9 @@ def plan(
         port = Cluster.from_environment({"MASTER_PORT": environ.get("MASTER_PORT", "")}).port
     if port is not None and not 0 < port < 65535:
         raise ConfigError(f"--master-port must be from 1 to 65534, not {port}.")
-    layout = Layout(processes, machines, machine, address, port or DEFAULT_PORT)
+    layout = Layout(
+        processes, machines, machine, address, port or DEFAULT_PORT, max_restarts, min_machines
+    )
     _check_against(environ, layout, alone_on_purpose=alone_on_purpose)
     if machine == 0 and not _is_free(layout.port):
         raise ConfigError(f"Port {layout.port} is in use. Choose another with --master-port.")
@@ -141,13 +172,13 @@ def _check_against(environ: Mapping[str, str], layout: Layout, *, alone_on_purpo
     except ConfigError as error:
         if "RANK_ID" in env:
             remedy = "If this is already one process for each device, leave out -n."
-        elif (pod := pods.this_pod(env)) and pod.devices != layout.processes:
+        elif (pod := ascend.this_pod(env)) and pod.devices != layout.processes:
             remedy = f"To use every device of this pod, pass -n {pod.devices}."
         else:
             raise
         raise ConfigError(f"{error} {remedy}") from None
     try:
-        servers = rank_table.read(env) if "RANK_TABLE_FILE" in env else []
+        servers = ascend.read_rank_table(env) if "RANK_TABLE_FILE" in env else []
     except ConfigError:
         return  # The ranks need no table.
     table, listed = env.shown("RANK_TABLE_FILE"), sum(len(server.devices) for server in servers)
@@ -164,6 +195,18 @@ def _check_against(environ: Mapping[str, str], layout: Layout, *, alone_on_purpo
             "If the job runs on NPUs, unset it.",
             *(table, listed, size),
         )
+
+
+def can_hold_rendezvous(address: str, port: int) -> bool:
+    """Whether `address` is this machine's, and no other launcher listens there yet."""
+    try:
+        family, _, _, _, found = socket.getaddrinfo(address, port, 0, socket.SOCK_STREAM)[0]
+        socket.create_server(found, family=family).close()
+    except socket.gaierror:
+        return False  # A machine knows its own name. Another's may appear once that has started.
+    except OSError as error:
+        return error.errno not in (errno.EADDRNOTAVAIL, errno.EADDRINUSE)
+    return True
 
 
 def free_port() -> int:

@@ -20,12 +20,12 @@ from xaccel.loading.sampler import ShardedSampler
 from xaccel.registry.selection import arguments_of, get_backend
 from xaccel.training.runner import EpochRunner
 
-# Each knows itself as rank 0 of 1, so that its copies would train alone.
+# These were made for rank 0 of 1, so each rank's copy of one would train alone.
 _MADE_FOR_ONE = {Loader: "loader", ShardedSampler: "sampler", EpochRunner: "runner", Ranks: "ranks"}
 
 
 def write_call(path: Path, function: Callable[..., Any], args: Sequence[Any]) -> list[type]:
-    """Write the call. Return the classes in it, which `read_answer` needs."""
+    """Write the call. Return the classes in it, which `read_result` needs."""
     # A notebook's cells are in no file, and tracebacks and TensorFlow's autograph want their text.
     cells = {name: x for name, x in linecache.cache.copy().items() if x[1:2] == (None,)}
     with path.open("wb") as file:
@@ -55,7 +55,7 @@ def read_call(path: Path) -> tuple[Callable[..., Any], Sequence[Any], list[type]
         return function, args, unpickler.load()
 
 
-def write_answer(path: Path, value: object, classes: Sequence[type]) -> None:
+def write_result(path: Path, value: object, classes: Sequence[type]) -> None:
     """On a rank: write a result. The caller's classes go by number, or loading would alter them."""
     numbers = {id(each): number for number, each in enumerate(classes)}
 
@@ -67,7 +67,7 @@ def write_answer(path: Path, value: object, classes: Sequence[type]) -> None:
         Pickler(file).dump(value)
 
 
-def read_answer(path: Path, classes: Sequence[type]) -> Any:
+def read_result(path: Path, classes: Sequence[type]) -> Any:
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, number: int) -> type:
             return classes[number]
@@ -80,26 +80,30 @@ def write_error(path: Path, error: Exception, classes: Sequence[type]) -> None:
     """On a rank: write the fullest form of `error` that can be read again, if there is one."""
     kind = type(error)
     # pickle calls the class with `args`, which fails or garbles them if it has its own constructor.
-    for form in (error, _Bare(kind, error.args, vars(error)), _Bare(kind, (str(error),), {})):
+    for form in (
+        error,
+        _WithoutConstructor(kind, error.args, vars(error)),
+        _WithoutConstructor(kind, (str(error),), {}),
+    ):
         with contextlib.suppress(Exception):
-            write_answer(path, form, classes)
-            copy = read_answer(path, classes)
+            write_result(path, form, classes)
+            copy = read_result(path, classes)
             if type(copy) is kind and str(copy) == str(error):
                 return
     path.unlink(missing_ok=True)
 
 
-class _Bare:
+class _WithoutConstructor:
     """Is read back as an exception that was made without its constructor."""
 
     def __init__(self, kind: type[Exception], args: tuple[Any, ...], state: dict[str, Any]) -> None:
-        self._recipe = _bare, (kind, args), state
+        self._recipe = _new_error, (kind, args), state
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._recipe
 
 
-def _bare(kind: type[Exception], args: tuple[Any, ...]) -> Exception:
+def _new_error(kind: type[Exception], args: tuple[Any, ...]) -> Exception:
     error = kind.__new__(kind)
     error.args = args
     return error

@@ -78,7 +78,7 @@ def _run_child(request: Sequence[str], timeout: float) -> tuple[list[Finding], s
                 start_new_session=True,
             )
         try:
-            # The child has its own timeout for each backend. This is in case that fails too.
+            # The child times each backend itself. This limit is for a child whose timer fails.
             child.wait(timeout * len(request) + 30)
         except subprocess.TimeoutExpired:
             pass

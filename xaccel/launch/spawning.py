@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import os
 import signal
@@ -9,20 +10,17 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from xaccel.arguments import whole
 from xaccel.distributed.cluster import Cluster
-from xaccel.distributed.hangs import watch
 from xaccel.errors import ConfigError, XaccelError
-from xaccel.launch import pickling
-
-if TYPE_CHECKING:
-    from xaccel.launch.failure import Failure
+from xaccel.launch import launcher, layout, pickling
+from xaccel.launch.failure import Failure
 
 _T = TypeVar("_T")
 _SPAWNED = "XACCEL_SPAWNED"
-# Besides torchrun's, which are replaced, these would describe another job to the ranks.
+# Variables of another job, which the ranks must not inherit. torchrun's are overwritten anyway.
 _OTHER_JOBS = (
     *("RANK_ID", "RANK_SIZE", "RANK_TABLE_FILE", "ASCEND_DEVICE_ID"),
     *("CM_CHIEF_", "CM_WORKER_", "TORCHELASTIC_"),
@@ -58,8 +56,6 @@ def spawn(
         assert xaccel.spawn(lambda: xaccel.get_backend().rank, 2) == [0, 1]
         ```
     """
-    from xaccel.launch import job, layout, output  # Most scripts need no launcher.
-
     if not callable(function):
         raise ConfigError(f"spawn needs a function to call, not {function!r:.80}.")
     if not isinstance(args, (tuple, list)):
@@ -72,13 +68,14 @@ def spawn(
     environ.update(layout.backend_variables(backend, simulate))
     environ.update({_SPAWNED: "1", "PYTHONIOENCODING": "utf-8:backslashreplace"})
     plan = layout.plan(environ, whole("n", n), machines=1)
-    grace = watch.grace(environ)
     with tempfile.TemporaryDirectory(prefix="xaccel-") as name:
         folder = Path(name)
         classes = pickling.write_call(folder / "call", function, args)
-        with contextlib.closing(output.Relay(name)) as relay:
-            program = ["-m", __name__, name]
-            ending = job.run(program, plan, environ, torchrun=False, grace=grace, relay=relay)
+        with contextlib.closing(_Output(folder)) as output:
+            program, files = ["-m", __name__, name], (output.stdout, output.stderr)
+            ending = launcher.run(
+                program, plan, environ, output=files, while_waiting=output.forward
+            )
         if ending.signal == signal.SIGINT:
             raise KeyboardInterrupt
         if ending.signal is not None:
@@ -88,6 +85,30 @@ def spawn(
         if ending.status:
             raise XaccelError("The ranks were stopped by SIGTERM before they had finished.")
         return [_result(folder, rank, classes) for rank in plan.ranks]
+
+
+class _Output:
+    """Passes what the ranks print to `sys.stdout` and `sys.stderr`, which a notebook shows.
+
+    The ranks append to two files in `folder`. Unlike a pipe, a file never makes them wait.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._files = contextlib.ExitStack()
+        paths = [folder / "stdout", folder / "stderr"]
+        self.stdout, self.stderr = (self._files.enter_context(p.open("ab")) for p in paths)
+        self._readers = [self._files.enter_context(p.open("rb", 0)) for p in paths]
+        self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in paths]
+
+    def forward(self) -> None:
+        """Print what is new."""
+        for reader, decoder, stream in zip(self._readers, self._decoders, (sys.stdout, sys.stderr)):
+            if text := decoder.decode(reader.read()):
+                print(text, end="", file=stream, flush=True)
+
+    def close(self) -> None:
+        with self._files:
+            self.forward()
 
 
 def _refuse_inside_a_job() -> None:
@@ -100,7 +121,7 @@ def _refuse_inside_a_job() -> None:
     try:
         outer = Cluster.from_environment()
     except ConfigError:
-        return  # Leftovers that no job could run on. The ranks get variables of their own.
+        return  # The variables describe no valid job, and the ranks get their own.
     if outer.world_size > 1:
         raise ConfigError(
             f"The environment says that this process is rank {outer.rank} of {outer.world_size}, "
@@ -112,7 +133,7 @@ def _refuse_inside_a_job() -> None:
 
 def _raise(cause: Failure, report: str, folder: Path, classes: Sequence[type]) -> NoReturn:
     try:
-        error = pickling.read_answer(folder / f"error-{cause.rank}", classes)
+        error = pickling.read_result(folder / f"error-{cause.rank}", classes)
     except Exception:  # The rank was killed, or its error's class cannot be imported here.
         raise XaccelError(report) from None
     raise error from RankError(report)
@@ -123,7 +144,7 @@ def _result(folder: Path, rank: int, classes: Sequence[type]) -> Any:
     if not path.exists():
         raise XaccelError(f"Rank {rank} exited before the function returned. Return, do not exit.")
     try:
-        return pickling.read_answer(path, classes)
+        return pickling.read_result(path, classes)
     except Exception as error:
         raise XaccelError(
             f"Rank {rank}'s result cannot be loaded in this process: {error}. Return values on the "
@@ -137,7 +158,7 @@ def _run_as_rank(folder: Path, rank: str) -> None:
         function, args, classes = pickling.read_call(folder / "call")
         result = function(*args)
         try:
-            pickling.write_answer(folder / f"result-{rank}", result, classes)
+            pickling.write_result(folder / f"result-{rank}", result, classes)
         except Exception as error:
             raise XaccelError(
                 f"The function's result cannot be sent back: {error}. Return plain values, or save "

@@ -1,25 +1,25 @@
-"""The command that runs torchrun, whose agent and rendezvous restart a job and regroup it."""
+"""When and how to start the ranks through torchrun, which also restarts them across machines."""
 
 from __future__ import annotations
 
-import errno
 import importlib.util
 import os
-import socket
 import sys
-from dataclasses import dataclass
+from collections.abc import Mapping
 
 from xaccel.distributed.cluster import Cluster, is_loopback
 from xaccel.distributed.connections import free_endpoint
+from xaccel.errors import ConfigError
 from xaccel.launch import watchdog
-from xaccel.launch.layout import Layout
+from xaccel.launch.layout import Layout, can_hold_rendezvous
+from xaccel.registry.selection import candidates
 
 AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 """Off for torchrun, which needs no device and must start even if a vendor's extension is broken."""
 
-_LAST_CALL_SECONDS = 15  # For more machines, once there are enough. A later one joins by a restart.
+_LAST_CALL_SECONDS = 15  # To wait for more machines once there are enough to start.
 _CONNECT_SECONDS = 300  # For the machine that holds the rendezvous to start.
-# That logger would blame whichever watchdog it saw exit first.
+# Runs torchrun without the logger that blames a failure on whichever watchdog exited first.
 _QUIETLY = (
     "import logging, runpy; "
     "logging.getLogger('torch.distributed.elastic.multiprocessing.api').disabled = True; "
@@ -27,40 +27,30 @@ _QUIETLY = (
 )
 
 
-@dataclass(frozen=True)
-class Restarts:
-    """How many failures a job survives and, if it can do with fewer machines, with how few."""
-
-    most: int = 0
-    fewest_machines: int | None = None
-
-    @property
-    def wanted(self) -> bool:
-        return self.most > 0 or self.fewest_machines is not None
-
-
 def is_installed() -> bool:
     """Whether torch is installed. This does not import it."""
     return importlib.util.find_spec("torch") is not None
 
 
-def can_hold_rendezvous(address: str, port: int) -> bool:
-    """Whether `address` is this machine's, and no other launcher listens there yet."""
-    try:
-        family, _, _, _, found = socket.getaddrinfo(address, port, 0, socket.SOCK_STREAM)[0]
-        socket.create_server(found, family=family).close()
-    except socket.gaierror:
-        return False  # A machine knows its own name. Another's may appear once that has started.
-    except OSError as error:
-        return error.errno not in (errno.EADDRNOTAVAIL, errno.EADDRINUSE)
-    return True
+def is_wanted(layout: Layout, environ: Mapping[str, str]) -> bool:
+    """Whether the job needs torchrun, or may run on torch. Its variables suit any framework."""
+    if layout.elastic and not is_installed():
+        raise ConfigError(
+            "A range of machines, and restarts on more than one, need torchrun, and torch is not "
+            "installed. Install it, even for another framework, or give --nnodes one number and "
+            "leave restarts to your scheduler."
+        )
+    if layout.elastic:
+        return True
+    name = environ.get("XACCEL_SIMULATE", "").partition(":")[0] or environ.get("XACCEL_BACKEND")
+    return any(spec.framework == "torch" for spec in candidates(name or None)) and is_installed()
 
 
-def command(layout: Layout, restarts: Restarts, control_address: str) -> list[str]:
+def command(layout: Layout, control_address: str) -> list[str]:
     """The command that has torchrun start a watchdog for each of this machine's ranks."""
     host = f"[{layout.address}]" if ":" in layout.address else layout.address
-    if restarts.wanted:
-        start = ["-c", _QUIETLY, *_elastic_arguments(layout, restarts)]
+    if layout.may_restart:
+        start = ["-c", _QUIETLY, *_elastic_arguments(layout)]
     else:
         start = ["-m", "torch.distributed.run", "--rdzv-backend=static"]
         start += [f"--nnodes={layout.machines}", f"--node-rank={layout.machine}"]
@@ -68,25 +58,25 @@ def command(layout: Layout, restarts: Restarts, control_address: str) -> list[st
         *(sys.executable, *start),
         f"--nproc-per-node={layout.processes}",
         f"--rdzv-endpoint={host}:{layout.port}",
-        f"--max-restarts={restarts.most}",
+        f"--max-restarts={layout.max_restarts}",
         f"--log-dir={os.path.dirname(control_address)}",
         "--no-python",
         *watchdog.command(control_address),
     ]
 
 
-def variables(restarts: Restarts, grace: float) -> dict[str, str]:
+def variables(layout: Layout, grace: float) -> dict[str, str]:
     """torchrun's own environment variables."""
     # If a scheduler signals torchrun too, it must not kill the ranks while they save.
     settings = {AUTOLOAD: "0", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(int(grace) + 1)}
-    if restarts.wanted:
-        # A shared store would still hold the last ranks' addresses, and its own address is not
-        # told again to a machine that joins later. This way rank 0 opens a new one each time.
+    if layout.may_restart:
+        # Have rank 0 open a new store at each start. torchrun's own would still hold the earlier
+        # ranks' addresses, and a machine that joins later is not told where it is.
         settings["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     return settings
 
 
-def _elastic_arguments(layout: Layout, restarts: Restarts) -> list[str]:
+def _elastic_arguments(layout: Layout) -> list[str]:
     settings = [f"last_call_timeout={_LAST_CALL_SECONDS}", f"read_timeout={_CONNECT_SECONDS}"]
     # torchrun would go by the host's name, which need not resolve to the endpoint's address. On
     # loopback it lets the first launcher hold the rendezvous, which resolves a race between two.
@@ -96,7 +86,7 @@ def _elastic_arguments(layout: Layout, restarts: Restarts) -> list[str]:
         "--rdzv-backend=c10d",
         "--rdzv-id=xaccel",
         f"--rdzv-conf={','.join(settings)}",
-        f"--nnodes={restarts.fewest_machines or layout.machines}:{layout.machines}",
+        f"--nnodes={layout.min_machines or layout.machines}:{layout.machines}",
         # Any machine may get rank 0, and torchrun would give the others its host name.
         f"--local-addr={_own_address(layout)}",
     ]

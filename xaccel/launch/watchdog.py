@@ -13,8 +13,8 @@ The two sides exchange lines of JSON over a Unix socket:
     watchdog: {"status": n}
     launcher: {"exit": n}
 
-The rank is null for the watchdog that runs torchrun. torchrun sees only the watchdogs, so the
-launcher decides what it does: it starts the ranks again if they exit with anything but 0.
+The rank is null for the watchdog that runs torchrun. torchrun's own children are the ranks'
+watchdogs, so the launcher controls it through their exit status: any but 0 makes it restart them.
 """
 
 from __future__ import annotations
@@ -22,12 +22,14 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import selectors
 import signal
 import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import TypedDict
 
 # What torchrun tells a rank about the job as it now is.
 _VARIABLES = (
@@ -37,6 +39,65 @@ _VARIABLES = (
     "GROUP_WORLD_SIZE",
     "TORCHELASTIC_RESTART_COUNT",
 )
+
+
+class Message(TypedDict, total=False):
+    """What the launcher receives: a watchdog's message, or the fields of a rank's `Failure`."""
+
+    watchdog: int | None
+    variables: dict[str, str | None]
+    pid: int
+    terminated: bool
+    status: int
+    rank: int
+    error: str
+    permanent: bool
+    hung: bool
+
+
+class ControlSocket:
+    """The launcher's end: a Unix socket in `folder`, which only this user can enter."""
+
+    def __init__(self, folder: str) -> None:
+        self.address = os.path.join(folder, "socket")
+        self._server = socket.socket(socket.AF_UNIX)
+        self._server.bind(self.address)
+        self._server.listen(socket.SOMAXCONN)
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._server, selectors.EVENT_READ)
+        self._unread: dict[socket.socket, bytes] = {}
+
+    def receive(self, timeout: float) -> Iterator[tuple[socket.socket, Message | None]]:
+        """Yield the messages that arrive within `timeout`, and None for a closed connection."""
+        ready = {key.fileobj for key, _ in self._selector.select(timeout)}
+        if self._server in ready:
+            link, _ = self._server.accept()
+            self._selector.register(link, selectors.EVENT_READ)
+            self._unread[link] = b""
+        for link in [link for link in self._unread if link in ready]:
+            try:
+                data = link.recv(1 << 20)
+            except ConnectionError:
+                data = b""
+            *lines, self._unread[link] = (self._unread[link] + data).split(b"\n")
+            for line in lines:
+                yield link, json.loads(line)
+            if not data:
+                self.disconnect(link)
+                yield link, None
+
+    def disconnect(self, link: socket.socket) -> None:
+        """Close one connection, if it is still open."""
+        if self._unread.pop(link, None) is not None:
+            self._selector.unregister(link)
+            link.close()
+
+    def close(self) -> None:
+        """Close every connection, which makes each watchdog kill its process."""
+        for link in list(self._unread):
+            self.disconnect(link)
+        self._selector.close()
+        self._server.close()
 
 
 def command(address: str, *, torchrun: bool = False) -> list[str]:
@@ -58,7 +119,7 @@ def send_signal(pid: int, number: int) -> None:
         kill(pid, number)
 
 
-def _obey(messages: Iterable[bytes], pid: int, ended: threading.Event) -> None:
+def _follow_launcher(messages: Iterable[bytes], pid: int, ended: threading.Event) -> None:
     status = 0
     with contextlib.suppress(OSError, ValueError):
         for message in map(json.loads, messages):
@@ -74,10 +135,10 @@ def _obey(messages: Iterable[bytes], pid: int, ended: threading.Event) -> None:
 
 def _watch(address: str, rank: int | None) -> None:
     # A scheduler signals every process of a job, and the launcher alone decides what follows.
-    # A handler, unlike SIG_IGN, is not inherited.
-    heard: list[int] = []
+    # These are handlers because the child would inherit SIG_IGN.
+    early_signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, lambda number, _: heard.append(number))
+        signal.signal(number, lambda number, _: early_signals.append(number))
     link = socket.socket(socket.AF_UNIX)
     try:
         link.connect(address)
@@ -93,19 +154,19 @@ def _watch(address: str, rank: int | None) -> None:
         start_new_session=True,
     )
     send(link, pid=process.pid)
-    # This is how torchrun ends the ranks when the machines change.
+    # torchrun sends its children SIGTERM when a machine joins or leaves.
     signal.signal(signal.SIGTERM, lambda *_: send(link, terminated=True))
-    if signal.SIGTERM in heard:
+    if signal.SIGTERM in early_signals:
         send(link, terminated=True)
     ended = threading.Event()
-    obeying = threading.Thread(target=_obey, args=(messages, process.pid, ended))
-    obeying.start()
+    follower = threading.Thread(target=_follow_launcher, args=(messages, process.pid, ended))
+    follower.start()
     status = process.wait()
     if status:
         send_signal(process.pid, signal.SIGKILL)
     ended.set()
     send(link, status=status)
-    obeying.join()
+    follower.join()
 
 
 if __name__ == "__main__":

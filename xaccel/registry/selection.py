@@ -10,7 +10,7 @@ from typing import Any
 from xaccel.arguments import choice
 from xaccel.backend import Backend
 from xaccel.contract.capabilities import PRECISIONS
-from xaccel.distributed.cluster import Cluster, place_of
+from xaccel.distributed.cluster import Cluster
 from xaccel.distributed.hangs import watch
 from xaccel.errors import BackendUnavailableError, ConfigError
 from xaccel.hooks import Request
@@ -66,7 +66,7 @@ def get_backend(
         cluster, simulated = Cluster.from_environment(), spec.name == _simulated_name()
         request = Request(spec.name, spec.framework, precision, options, cluster, simulated)
         if cluster.world_size > 1 or watch.timeout():
-            watch.start(place_of(cluster))
+            watch.start(cluster)
         backend = _backends[key] = spec.create(request)
         _requests[id(backend)] = request
         for error in discover().broken.values():
@@ -111,7 +111,7 @@ def candidates(name: str | None, framework: str | None = None) -> list[BackendSp
     if not found:
         names = [spec.name for spec in registry.specs] + [spec.device for spec in registry.specs]
         names += [f"{plugin} (broken)" for plugin in registry.broken]
-        choice("backend", name, dict.fromkeys(names), cutoff=0.7)  # Or "gpu" would suggest "npu".
+        choice("backend", name, dict.fromkeys(names), cutoff=0.7)  # So "gpu" suggests no "npu".
     if framework is not None:
         choice("framework", framework, dict.fromkeys(spec.framework for spec in registry.specs))
         found = [spec for spec in found if spec.framework == framework]

@@ -3,7 +3,7 @@
 import pytest
 
 from xaccel import cli
-from xaccel.cli.redaction import redact
+from xaccel.cli.check_report import redact
 from xaccel.testing import suite
 
 DEVICE = {"name": "a-npu", "versions": {"acme": "1.2"}, "devices": ["A|1", "A|1"]}

@@ -136,8 +136,7 @@ def test_the_variable_ends_every_rank_under_another_launcher_and_names_a_missing
 ):
     script("""
         from xaccel.distributed.hangs import watch
-        from xaccel.distributed.cluster import place_of
-        watch.start(place_of(Cluster.from_environment()))
+        watch.start(Cluster.from_environment())
         ranks.any(True)
     """)
     first, second = (by_hand(rank, 3, XACCEL_TIMEOUT=1) for rank in (0, 1))
@@ -161,7 +160,7 @@ def test_without_a_timeout_a_stall_in_training_is_reported_once_and_the_job_goes
             time.sleep(1.5)
     """)
     process = by_hand(0, 1)
-    assert re.search("Rank 0 is stuck after update 5, at .*line 14", process.stderr.readline())
+    assert re.search("Rank 0 is stuck after update 5, at .*line 15", process.stderr.readline())
     process.send_signal(signal.SIGUSR1)
     rest = process.stderr.read()
     assert ("The job goes on" in rest, "is stuck" in rest, process.wait()) == (True, False, 0)

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 import xaccel
@@ -22,7 +25,7 @@ def at(rank, updates, steps, activity):
 )
 def test_the_rank_that_holds_up_the_others_is_behind(behind, ahead):
     ranks = [at(rank, *(behind if rank == 2 else ahead)) for rank in range(6)]
-    speaker, text = report.judge(ranks, silent=[], ended=[6])
+    speaker, text = report.compare_ranks(ranks, silent=[], ended=[6])
     assert speaker == 2
     assert text.splitlines() == [
         f"Rank 2 is behind, after update 4, at {behind[2].name}.",
@@ -33,8 +36,8 @@ def test_the_rank_that_holds_up_the_others_is_behind(behind, ahead):
 
 def test_a_tie_and_a_rank_that_does_not_answer_are_said_to_be_so():
     ranks = [at(rank, 4, 1, Activity.WAITING) for rank in (0, 1)]
-    assert "rank 1 got no further" in report.judge(ranks, silent=[], ended=[]).text
-    text = report.judge(ranks, silent=[2, 3], ended=[]).text
+    assert "rank 1 got no further" in report.compare_ranks(ranks, silent=[], ended=[]).text
+    text = report.compare_ranks(ranks, silent=[2, 3], ended=[]).text
     assert "no answer from ranks 2-3" in text
     assert "behind" not in text
 
@@ -53,6 +56,25 @@ Current thread 0x01 (most recent call first):
     assert found.where().startswith("at /home/王/café.py, line 7, in fetch, inside /env/")
     assert found.activity is Activity.CALLED_BACK
     assert stacks.Stacks(main, [], {}).activity is Activity.WAITING
+
+
+@pytest.mark.parametrize(
+    ("file", "activity"),
+    [
+        ("xaccel/distributed/connections.py", Activity.WAITING),
+        ("xaccel_torch/parallel/transport.py", Activity.WAITING),
+        ("xaccel/distributed/worker_pool.py", Activity.OWN_WORK),
+    ],
+)
+def test_a_wait_for_other_ranks_is_told_from_a_wait_for_a_loader_worker(file, activity):
+    frames = [("/home/train.py", 4, "<module>"), (f"/env/site-packages/{file}", 9, "wait")]
+    assert stacks.Stacks([stacks.Frame(*each) for each in frames], [], {}).activity is activity
+
+
+def test_the_monitor_imports_with_the_standard_library_alone():
+    imports_only = watch._MONITOR.replace("os.fork()", "0").replace("monitor.main", "print")
+    command = [sys.executable, "-ISBc", imports_only, xaccel.__path__[0], "imported"]
+    assert subprocess.check_output(command, text=True) == "imported\n"
 
 
 def test_the_libraries_wait_longer_than_the_timeout(monkeypatch):

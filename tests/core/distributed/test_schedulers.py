@@ -9,7 +9,7 @@ import socket
 
 import pytest
 
-from xaccel.distributed import rank_table
+from xaccel.distributed import ascend
 from xaccel.distributed.cluster import Cluster
 from xaccel.errors import ConfigError
 from xaccel.launch.layout import Layout, plan
@@ -65,7 +65,7 @@ def variables(tmp_path, monkeypatch):
         (tmp_path / name).write_text(json.dumps(table))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(socket, "getaddrinfo", resolve)
-    monkeypatch.setattr(rank_table, "_DEVICE_FILES", tmp_path)
+    monkeypatch.setattr(ascend, "_DEVICE_FILES", tmp_path)
     return lambda text: dict(word.split("=", 1) for word in text.split())
 
 

@@ -37,7 +37,7 @@ def test_ranks_are_numbered_machine_by_machine():
         "MASTER_ADDR": "head",
         "MASTER_PORT": "29500",
     }
-    assert "GLOO_SOCKET_IFNAME" not in planned.defaults()
+    assert "GLOO_SOCKET_IFNAME" not in planned.environment({})
 
 
 def test_an_empty_job_key_is_replaced_on_one_machine():
@@ -56,7 +56,7 @@ def test_ascends_variables_for_the_whole_job_may_be_exported_beforehand():
 @pytest.mark.parametrize(("processes", "threads"), [(1, None), (3, "5"), (32, "1")])
 def test_the_cores_are_shared_out(monkeypatch, processes, threads):
     monkeypatch.setattr(layout, "usable_cores", lambda: 16)
-    defaults = plan({}, processes).defaults()
+    defaults = plan({}, processes).environment({})
     assert defaults.get("OMP_NUM_THREADS") == defaults.get("TF_NUM_INTRAOP_THREADS") == threads
 
 

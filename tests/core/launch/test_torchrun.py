@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from xaccel.cli import main
-from xaccel.launch import job, torchrun
+from xaccel.launch import launcher, torchrun
 
 ENDPOINT, OWN_ADDRESS = "192.0.2.1", "198.51.100.7"
 
@@ -33,11 +33,11 @@ def launch(monkeypatch):
         monkeypatch.setattr("xaccel.launch.layout._is_free", lambda port: True)
         with (
             mock.patch.dict(os.environ, environ, clear=True),
-            mock.patch.object(job, "launch", return_value=0) as started,
+            mock.patch.object(launcher, "run", return_value=launcher.Ending(0)) as started,
         ):
             assert main(["run", *options, "-m", "train"]) == 0
-        layout, restarts = started.call_args.args[1], started.call_args.kwargs["restarts"]
-        return layout, torchrun.command(layout, restarts, "control")
+        layout = started.call_args.args[1]
+        return layout, torchrun.command(layout, "control")
 
     return launch
 

@@ -5,5 +5,5 @@
     when none moves, it takes the rank's stacks (stacks.py), and reports (report.py)
 
 The monitor is a process, so it works whatever the rank is doing. There is one for each rank, so
-it and all that it imports use the standard library alone.
+it must stay small: it and all that it imports use the standard library alone.
 """

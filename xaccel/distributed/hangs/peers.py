@@ -1,4 +1,4 @@
-"""How the monitors compare their ranks: each tells rank 0's, which tells all of them the outcome.
+"""How the monitors compare their ranks: rank 0's collects each status, and sends the verdict.
 
 They use UDP on the rendezvous port's number, so they take no port that the job may need, and
 nothing ever waits for them. A datagram is JSON, signed with `XACCEL_JOB_KEY`.
@@ -13,9 +13,10 @@ import socket
 import time
 from typing import Any
 
+from xaccel.distributed.cluster import Cluster
 from xaccel.distributed.hangs import report
 from xaccel.distributed.hangs.report import Status, Verdict
-from xaccel.distributed.hangs.watch import Place, job_key
+from xaccel.distributed.hangs.watch import job_key
 
 SILENT_SECONDS = 10.0
 """A monitor that has not been heard for so long is taken to be out of reach."""
@@ -31,13 +32,13 @@ class Peers:
         verdict: rank 0's, while the job is stalled.
     """
 
-    def __init__(self, place: Place) -> None:
-        self._place = place
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
         self._key = job_key()
         self._main: Any = None
         self._started = time.monotonic()
         self._last_progress = float("-inf")
-        self._heard: dict[int, tuple[Status, float, Any]] = {}
+        self._latest: dict[int, tuple[Status, float, Any]] = {}  # With its time and address.
         self.socket: socket.socket | None = None
         self.verdict: Verdict | None = None
 
@@ -46,17 +47,17 @@ class Peers:
         """The seconds since any rank was known to make progress."""
         return time.monotonic() - self._last_progress
 
-    def tell(self, status: Status) -> None:
+    def send_status(self, status: Status) -> None:
         """Send this rank's status, or on rank 0 the verdict. Call it regularly."""
-        if self.socket is None and self._place.world_size > 1:
+        if self.socket is None and self._cluster.world_size > 1:
             with contextlib.suppress(OSError, UnicodeError):  # The backend reports a bad address.
                 self._open()
-        if self._place.rank:
+        if self._cluster.rank:
             self._send(status, self._main)
             return
         self._note(status, None)
-        self.verdict = self._judge() if status.where else None
-        for _, _, address in self._heard.values():
+        self.verdict = self._compare_ranks() if status.where else None
+        for _, _, address in self._latest.values():
             self._send([self.idle, self.verdict], address)
 
     def receive(self) -> None:
@@ -67,26 +68,26 @@ class Peers:
             signature, body = data[:_SIGNATURE_BYTES], data[_SIGNATURE_BYTES:]
             if not hmac.compare_digest(signature, self._sign(body)):
                 return
-            if self._place.rank:
+            if self._cluster.rank:
                 idle, verdict = json.loads(body)
                 self._last_progress = time.monotonic() - idle
                 self.verdict = Verdict(int(verdict[0]), str(verdict[1])) if verdict else None
                 return
             kinds = (int, float, int, int, int, str, bool)
             status = Status(*(kind(value) for kind, value in zip(kinds, json.loads(body))))
-            if 0 < status.rank < self._place.world_size:
+            if 0 < status.rank < self._cluster.world_size:
                 self._note(status, address)
 
     def _note(self, status: Status, address: Any) -> None:
         now = time.monotonic()
-        self._heard[status.rank] = status, now, address
+        self._latest[status.rank] = status, now, address
         self._last_progress = max(self._last_progress, now - status.idle)
 
-    def _judge(self) -> Verdict | None:
+    def _compare_ranks(self) -> Verdict | None:
         """None while a monitor may yet say where its rank is."""
         stalled, silent, ended = [], [], []
-        for rank in range(self._place.world_size):
-            status, when, _ = self._heard.get(rank, (None, self._started, None))
+        for rank in range(self._cluster.world_size):
+            status, when, _ = self._latest.get(rank, (None, self._started, None))
             if status and status.ended:
                 ended.append(rank)
             elif status and status.where:
@@ -95,23 +96,23 @@ class Peers:
                 silent.append(rank)
             else:
                 return None
-        return report.judge(stalled, silent, ended)
+        return report.compare_ranks(stalled, silent, ended)
 
     def _open(self) -> None:
-        place = self._place
+        cluster = self._cluster
         family, kind, _, _, main = socket.getaddrinfo(
-            place.address, place.port, 0, socket.SOCK_DGRAM
+            cluster.address, cluster.port, 0, socket.SOCK_DGRAM
         )[0]
         link = socket.socket(family, kind)
         link.setblocking(False)
-        if place.rank == 0:
+        if cluster.rank == 0:
             link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 22)
             # Debian's hosts file gives a machine's own name a loopback address.
-            misleading = str(main[0]).startswith("127.") and place.address not in (
+            misleading = str(main[0]).startswith("127.") and cluster.address not in (
                 main[0],
                 "localhost",
             )
-            everywhere = misleading and place.local_world_size != place.world_size
+            everywhere = misleading and cluster.local_world_size != cluster.world_size
             try:
                 link.bind(("", main[1]) if everywhere else main)
             except OSError:  # An address that is forwarded here.

@@ -1,7 +1,10 @@
-"""Decides which rank is behind, and says so."""
+"""The hang report: which rank is behind, in words, and how it reaches the launcher."""
 
 from __future__ import annotations
 
+import contextlib
+import json
+import socket
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -20,7 +23,8 @@ class Status(NamedTuple):
     ended: bool = False
 
     @property
-    def position(self) -> tuple[int, int, int]:
+    def progress(self) -> tuple[int, int, int]:
+        """The rank with the least is the one that holds up the others."""
         return self.updates, self.activity, self.steps
 
     def describe(self) -> str:
@@ -35,9 +39,11 @@ class Verdict(NamedTuple):
     text: str
 
 
-def judge(stalled: Sequence[Status], silent: Sequence[int], ended: Sequence[int]) -> Verdict:
+def compare_ranks(
+    stalled: Sequence[Status], silent: Sequence[int], ended: Sequence[int]
+) -> Verdict:
     """Compare the `stalled` ranks. The `silent` do not answer, and the `ended` have exited."""
-    first, *rest = sorted(stalled, key=lambda status: (status.position, status.rank))
+    first, *rest = sorted(stalled, key=lambda status: (status.progress, status.rank))
     if silent:
         lines = [
             f"There is no answer from {_named(silent)}: the machine is down or cut off, the "
@@ -48,8 +54,8 @@ def judge(stalled: Sequence[Status], silent: Sequence[int], ended: Sequence[int]
         lines = [f"Rank {first.rank} is stuck {first.describe()}."]
     else:
         lines = [f"Rank {first.rank} is behind, {first.describe()}."]
-        if level := [status.rank for status in rest if status.position == first.position]:
-            lines.append(f"By the counts, {_named(level)} got no further.")
+        if tied := [status.rank for status in rest if status.progress == first.progress]:
+            lines.append(f"By the counts, {_named(tied)} got no further.")
     groups: dict[str, list[int]] = {}
     for status in rest:
         groups.setdefault(status.describe(), []).append(status.rank)
@@ -59,14 +65,29 @@ def judge(stalled: Sequence[Status], silent: Sequence[int], ended: Sequence[int]
     return Verdict(first.rank, "\n".join(lines))
 
 
-def alone(status: Status) -> Verdict:
-    """For a monitor that cannot reach rank 0's."""
+def without_rank_0(status: Status) -> Verdict:
+    """The report of a monitor that cannot reach rank 0's monitor."""
     return Verdict(
         status.rank,
         "There is no answer from rank 0, so the ranks cannot be compared: it has exited, its "
         "machine is down or cut off, or a firewall drops UDP on the rendezvous port.\n"
         f"Rank {status.rank} is {status.describe()}.",
     )
+
+
+def tell_launcher(address: str, **failure: object) -> bool:
+    """Send a rank's error or hang to the launcher, and wait until that lets the rank end.
+
+    Meanwhile the rank's connections stay open, so no other rank fails because of it. Returns
+    False if the launcher has gone.
+    """
+    with socket.socket(socket.AF_UNIX) as link:
+        if link.connect_ex(address):
+            return False
+        with contextlib.suppress(OSError, KeyboardInterrupt):
+            link.sendall(json.dumps(failure).encode() + b"\n")
+            link.recv(1)
+    return True
 
 
 def _named(ranks: Iterable[int]) -> str:

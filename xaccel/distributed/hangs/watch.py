@@ -1,8 +1,9 @@
-"""The rank's side: the time limits, the job's key, and starting its monitor."""
+"""A rank's side of hang detection: the time limits, the job's key, and starting its monitor."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import faulthandler
 import json
 import logging
@@ -13,6 +14,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from xaccel import heartbeat
+from xaccel.distributed.cluster import Cluster
 from xaccel.errors import ConfigError
 
 TIMEOUT, GRACE = "XACCEL_TIMEOUT", "XACCEL_GRACE"
@@ -31,8 +33,8 @@ SIGTERM_RESTORED = 0
 _LONGEST_SECONDS = 10**6  # Some libraries count milliseconds in 32 bits.
 _COLLECTIVE_SECONDS = 30 * 60
 _STACK_FILE = "XACCEL_STACK_FILE"
-# The rank waits only for the fork, which leaves it no child that a script might wait for. The empty
-# package saves running xaccel/__init__.py, which imports NumPy.
+# The monitor's program. It forks and lets its first process exit, so the rank has no child that a
+# script's os.wait might wait for. An empty `xaccel` package keeps xaccel/__init__.py from running.
 _MONITOR = """
 import os, signal, sys
 for name in "SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2":
@@ -44,17 +46,6 @@ package.__path__ = [sys.argv[1]]
 from xaccel.distributed.hangs import monitor
 monitor.main(sys.argv[2])
 """
-
-
-class Place(NamedTuple):
-    """A rank's place in its job, with the fields of `Cluster`."""
-
-    rank: int = 0
-    world_size: int = 1
-    local_rank: int = 0
-    local_world_size: int | None = None
-    address: str | None = None
-    port: int | None = None
 
 
 class Settings(NamedTuple):
@@ -107,14 +98,14 @@ def watch_worker() -> None:
         )
 
 
-def start(place: Place, launcher: str | None = None) -> None:
+def start(cluster: Cluster, launcher: str | None = None) -> None:
     """Start this process's monitor, once. It reports a hang to the socket `launcher`, if given."""
     global _started
     if _started:
         return
     limit, seconds_to_save, _started = timeout(), grace(), True
     try:
-        _start_monitor(place, limit, seconds_to_save, launcher)
+        _start_monitor(cluster, limit, seconds_to_save, launcher)
     except OSError as error:
         problem = f"The process that watches for hangs could not be started: {error}."
         if limit is not None:
@@ -127,8 +118,8 @@ def start(place: Place, launcher: str | None = None) -> None:
 
 @contextlib.contextmanager
 def training(updates: int) -> Iterator[None]:
-    """With no time-out, a single process is watched only in this block: it may be a notebook."""
-    start(Place())
+    """Mark training. Without a time-out, a single process is watched only then: it may be idle."""
+    start(Cluster())
     heartbeat.reach_update(updates)
     heartbeat.counts[heartbeat.TRAINING] += 1
     try:
@@ -140,7 +131,7 @@ def training(updates: int) -> Iterator[None]:
 @contextlib.contextmanager
 def putting_off_sigterm() -> Iterator[None]:
     """Let the monitor hear each SIGTERM, since no handler runs while a native call blocks."""
-    start(Place())
+    start(Cluster())
     if _pipe is None:
         yield
         return
@@ -166,7 +157,9 @@ def _seconds(environ: Mapping[str, str], name: str, *, or_zero: bool) -> float |
     raise ConfigError(f"{name} must be a number of seconds {bound}, not {text!r}.")
 
 
-def _start_monitor(place: Place, limit: float | None, grace: float, launcher: str | None) -> None:
+def _start_monitor(
+    cluster: Cluster, limit: float | None, grace: float, launcher: str | None
+) -> None:
     import fcntl
     import subprocess  # These are slow to import.
     import tempfile
@@ -178,10 +171,11 @@ def _start_monitor(place: Place, limit: float | None, grace: float, launcher: st
         theirs, ours = os.pipe()
         files = (counts.fileno(), stacks.fileno(), theirs)
         settings = Settings(os.getpid(), limit, REPORT_SECONDS, grace, launcher, *files)
+        arguments = json.dumps([dataclasses.astuple(cluster), settings])
         package = os.path.abspath(os.path.join(__file__, "..", "..", ".."))
         try:
             status = subprocess.call(
-                [sys.executable, "-ISBc", _MONITOR, package, json.dumps([place, settings])],
+                [sys.executable, "-ISBc", _MONITOR, package, arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=files,

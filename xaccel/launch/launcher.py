@@ -1,4 +1,4 @@
-"""This machine's part of a job: start its ranks, watch them, and end or restart them together."""
+"""Runs this machine's part of a job: starts its ranks, and ends or restarts them together."""
 
 from __future__ import annotations
 
@@ -14,27 +14,25 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 from xaccel import heartbeat
 from xaccel.callbacks.signals import ECHO_SECONDS
 from xaccel.checkpoints.files.locks import ATTEMPT
 from xaccel.diagnostics import porting
 from xaccel.distributed.cluster import is_loopback
+from xaccel.distributed.hangs import watch
 from xaccel.distributed.restarts import RESTARTS
 from xaccel.errors import XaccelError
 from xaccel.launch import bootstrap, torchrun, watchdog
-from xaccel.launch.attempt import EXIT_SECONDS, Attempt, Watched
-from xaccel.launch.control_socket import ControlSocket, Message
+from xaccel.launch.attempt import EXIT_SECONDS, Attempt, WatchedProcess
 from xaccel.launch.failure import Failure, describe_status, explain, find_cause
 from xaccel.launch.layout import Layout
-from xaccel.launch.output import Relay
-from xaccel.launch.torchrun import Restarts
+from xaccel.launch.watchdog import ControlSocket, Message
 
 _REPORT_SECONDS = 1.0  # For the other ranks to report their failures.
 _KILL_SECONDS = 10.0  # For a killed process to disappear.
-_REGROUP_SECONDS = 3.0  # For torchrun to learn of a change that another machine has acted on.
-_NO_RESTARTS = Restarts()
+_MEMBERSHIP_SECONDS = 3.0  # For torchrun to notice that another machine has joined or left.
 
 
 @dataclass(frozen=True)
@@ -42,30 +40,9 @@ class Ending:
     """How a job ended. `signal` is the one that asked the launcher itself to stop, if any did."""
 
     status: int
-    signal: int | None
     report: str = ""
     cause: Failure | None = None
-
-
-def launch(
-    program: Sequence[str],
-    layout: Layout,
-    environ: Mapping[str, str],
-    *,
-    torchrun: bool,
-    grace: float,
-    restarts: Restarts = _NO_RESTARTS,
-) -> int:
-    """Run `program` as each of this machine's ranks, and return the job's exit status.
-
-    After SIGTERM the ranks have `grace` seconds to save and exit.
-    """
-    ending = run(
-        program, layout, environ, torchrun=torchrun, grace=grace, restarts=restarts, then_exit=True
-    )
-    if ending.report:
-        print(ending.report, file=sys.stderr)
-    return ending.status
+    signal: int | None = None
 
 
 def run(
@@ -73,29 +50,37 @@ def run(
     layout: Layout,
     environ: Mapping[str, str],
     *,
-    torchrun: bool,
-    grace: float,
-    restarts: Restarts = _NO_RESTARTS,
-    relay: Relay | None = None,
+    through_torchrun: bool = False,
+    output: tuple[BinaryIO | None, BinaryIO | None] = (None, None),
+    while_waiting: Callable[[], None] = lambda: None,
     then_exit: bool = False,
 ) -> Ending:
-    """`launch`, without printing how the job ended. The ranks print through any `relay`.
+    """Run `program` as each of this machine's ranks, until the job is over.
 
-    With `then_exit`, a signal that stopped the job stays ignored, so that its next copy cannot
-    take the place of the report and the exit status.
+    Args:
+        program: [script, *args] or ["-m", module, *args].
+        layout: where the ranks run, and how often they may restart.
+        environ: the ranks' variables.
+        through_torchrun: whether torchrun starts the ranks. Otherwise the launcher does.
+        output: files for the ranks' stdout and stderr, in place of this process's own.
+        while_waiting: called about 20 times a second.
+        then_exit: whether this process exits afterwards. A signal that stopped the job then stays
+            ignored, so that a second copy of it cannot cut off the report and the exit status.
     """
     # The path of a Unix socket is limited to about 100 bytes.
     parent = None if len(os.fsencode(tempfile.gettempdir())) < 70 else "/tmp"
     with (
         tempfile.TemporaryDirectory(prefix="xaccel-", dir=parent) as folder,
         contextlib.closing(ControlSocket(folder)) as control,
-        porting.collecting(layout.environment(environ)) as variables,
+        porting.collecting(layout.environment(environ)) as shared,
     ):
-        job = _Job(program, layout, variables, control, grace, restarts, relay)
-        with _handling_signals(job.on_signal) as afterwards:
-            ending = job.run(torchrun)
+        launcher = _Launcher(
+            program, layout, shared, control, through_torchrun, output, while_waiting
+        )
+        with _handling_signals(launcher.on_signal) as handlers_to_restore:
+            ending = launcher.run()
             if then_exit and ending.signal:
-                afterwards[ending.signal] = signal.SIG_IGN
+                handlers_to_restore[ending.signal] = signal.SIG_IGN
             return ending
 
 
@@ -115,91 +100,94 @@ def _handling_signals(handler: Callable[[int, object], None]) -> Iterator[dict[i
             signal.signal(number, signal.SIG_DFL if previous is None else previous)
 
 
-class _Job:
-    def __init__(
-        self,
-        program: Sequence[str],
-        layout: Layout,
-        environ: Mapping[str, str],
-        control: ControlSocket,
-        grace: float,
-        restarts: Restarts,
-        relay: Relay | None,
-    ) -> None:
-        self._program, self._layout, self._environ = program, layout, environ
-        self._control, self._grace, self._restarts, self._relay = control, grace, restarts, relay
-        self._attempt, self._earlier_attempts = Attempt(layout.processes, grace), 0
-        self._through_torchrun = False
+@dataclass(repr=False)  # `environ` holds the job's key.
+class _Launcher:
+    """The launcher's loop. It is one thread, which handles signals and messages as it waits."""
+
+    program: Sequence[str]
+    layout: Layout
+    environ: Mapping[str, str]
+    control: ControlSocket
+    through_torchrun: bool
+    output: tuple[BinaryIO | None, BinaryIO | None]
+    while_waiting: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        self._grace = watch.grace(self.environ)
+        self._attempt, self._earlier_attempts = Attempt(self.layout.processes, self._grace), 0
         self._children: list[subprocess.Popen[bytes]] = []
-        self._watched: dict[socket.socket, Watched] = {}
-        self._early: list[tuple[socket.socket, Message]] = []  # Watchdogs of the next attempt.
+        self._watched: dict[socket.socket, WatchedProcess] = {}
+        # Watchdogs that torchrun has started for the next attempt while this one still ends.
+        self._early: list[tuple[socket.socket, Message]] = []
         self._torchrun_status: int | None = None
         self._signals: list[int] = []
         self._stopped_by: int | None = None
-        self._sigterm_at = float("inf")
+        self._first_sigterm_at = float("inf")
 
     def on_signal(self, number: int, _frame: object) -> None:
         self._signals.append(number)
         if number not in (signal.SIGUSR1, signal.SIGUSR2):
             self._stopped_by = self._stopped_by or number
 
-    def run(self, through_torchrun: bool) -> Ending:
-        self._through_torchrun = through_torchrun
-        if through_torchrun:
-            self._start(watchdog.command(self._control.address, torchrun=True), {})
+    def run(self) -> Ending:
+        if self.through_torchrun:
+            self._start_watchdog(None)
         while True:
-            for rank in () if through_torchrun else self._layout.ranks:
-                self._start(watchdog.command(self._control.address), self._layout.variables(rank))
-            ending = self._watch()
+            if not self.through_torchrun:
+                for rank in self.layout.ranks:
+                    self._start_watchdog(rank)
+            ending = self._wait_for_ending()
             self._end_ranks()
-            notice = self._restart_notice(ending)
-            if ending is None or notice is None:
+            if ending is None or not (notice := self._restart_notice(ending)):
                 break
-            print("\n".join(filter(None, [ending.report, notice])), file=sys.stderr, flush=True)
-            self._release_watchdogs(1 if through_torchrun else 0)
-            self._next_attempt()
-        status = self._torchrun_status or self._children_status()
-        starter = "A rank's watchdog" if self._torchrun_status is None else "torch.distributed.run"
+            _say(ending.report, notice)
+            self._release_watchdogs(1 if self.through_torchrun else 0)  # 1 makes torchrun restart.
+            self._begin_next_attempt()
+        if ending is None:
+            error = self._start_failure()  # Before closing, which changes the exit statuses.
+            self._close()
+            raise error
         self._close()
-        if ending is not None:
-            return dataclasses.replace(ending, signal=self._stopped_by)
-        advice = "`xaccel doctor` checks the installation."
-        if self._restarts.wanted and self._layout.machines > 1:
-            advice = (
-                f"{self._layout.address} holds the rendezvous, and the job cannot go on if its "
-                "launcher has ended, or if too few machines come. Start the job again to resume."
-            )
-        raise XaccelError(
-            f"{starter} {describe_status(status)} before the ranks had finished. See its "
-            f"output above; {advice}"
-        )
+        return dataclasses.replace(ending, signal=self._stopped_by)
 
-    def _watch(self) -> Ending | None:
-        """Wait until the attempt is over. None if what starts the ranks has failed."""
+    def _start_watchdog(self, rank: int | None) -> None:
+        """Start a rank's watchdog, or torchrun's. It connects, and is then told what to run."""
+        child = subprocess.Popen(
+            watchdog.command(self.control.address, torchrun=rank is None),
+            env={**self.environ, **({} if rank is None else self.layout.variables(rank))},
+            stdout=self.output[0],
+            stderr=self.output[1],
+            start_new_session=True,
+        )
+        self._children.append(child)
+
+    def _wait_for_ending(self) -> Ending | None:
+        """Wait until this attempt is over. None if torchrun or a watchdog failed first."""
         attempt = self._attempt
-        self._wait(lambda: attempt.all_ended() or self._must_close())
+        self._wait(lambda: attempt.all_ended() or self._cut_short())
         if failures := attempt.failures:
             self._wait(attempt.all_ended_or_failed, _REPORT_SECONDS)
-            # A lost peer is only a symptom, and the rank that caused it may still be unwinding.
+            # A lost connection is only a symptom. Wait for the error of the rank that closed it.
             self._wait(
                 lambda: attempt.all_ended_or_failed() or not find_cause(failures).lost_a_peer,
                 EXIT_SECONDS,
             )
-            report = explain(failures, attempt.finished, self._layout.machines)
+            report = explain(failures, attempt.finished, self.layout.machines)
             cause = find_cause(failures)
-            return Ending(cause.exit_status, None, report, cause)
+            return Ending(cause.exit_status, report, cause)
         if attempt.stop is None:
-            return Ending(0, None) if attempt.all_ended() else None
+            return Ending(0) if attempt.all_ended() else None
         report = ""
         if attempt.running() and attempt.past_deadline() and attempt.stop.signal == signal.SIGTERM:
             report = (
                 f"xaccel run: killed the ranks still running {self._grace:g} seconds after "
                 "SIGTERM. If they need longer to save, raise --grace."
             )
-        succeeded = len(attempt.finished) == self._layout.processes
-        return Ending(0 if succeeded else 128 + attempt.stop.signal, None, report)
+        succeeded = len(attempt.finished) == self.layout.processes
+        return Ending(0 if succeeded else 128 + attempt.stop.signal, report)
 
-    def _must_close(self) -> bool:
+    def _cut_short(self) -> bool:
+        """Whether the attempt is over although not every rank has ended."""
         attempt = self._attempt
         if attempt.failures or attempt.past_deadline():
             return True
@@ -211,34 +199,51 @@ class _Job:
     def _children_status(self) -> int:
         return next((status for child in self._children if (status := child.poll())), 0)
 
-    def _restart_notice(self, ending: Ending | None) -> str | None:
+    def _restart_notice(self, ending: Ending) -> str | None:
         """What to say if the ranks are to start again, and otherwise None."""
-        attempt, restarts = self._attempt, self._restarts
-        if ending is None or not restarts.wanted or not (ending.status or attempt.regrouping):
+        attempt, layout = self._attempt, self.layout
+        if not layout.may_restart or not (ending.status or attempt.machines_changed):
             return None
-        # The ranks also save and stop when another machine is told to, or sees a new one first.
+        # These ranks also save and stop when another machine's do: because that one got SIGTERM,
+        # or because its torchrun was the first to see a machine join.
         from_elsewhere = not attempt.failures and attempt.variables.get("GROUP_WORLD_SIZE") != "1"
-        if from_elsewhere and self._through_torchrun:
-            self._wait(lambda: attempt.regrouping or bool(self._stopped_by), _REGROUP_SECONDS)
+        if from_elsewhere and self.through_torchrun:
+            self._wait(
+                lambda: attempt.machines_changed or bool(self._stopped_by), _MEMBERSHIP_SECONDS
+            )
         if self._stopped_by or self._torchrun_status is not None:
             return None
         if not all(failure.allows_restart for failure in attempt.failures):
             return None
-        if attempt.regrouping:
+        if attempt.machines_changed:
             return "xaccel run: a machine has joined, left or restarted, so the job regroups."
-        if not attempt.failures and not (from_elsewhere and restarts.fewest_machines):
+        if not attempt.failures and not (from_elsewhere and layout.min_machines):
             return None
         counted = attempt.variables.get("TORCHELASTIC_RESTART_COUNT")
-        used = int(counted or 0) if self._through_torchrun else self._earlier_attempts
-        if used >= restarts.most:
-            print(
-                f"xaccel run: no restart is left of the {restarts.most} allowed.", file=sys.stderr
-            )
+        used = int(counted or 0) if self.through_torchrun else self._earlier_attempts
+        if used >= layout.max_restarts:
+            _say(f"xaccel run: no restart is left of the {layout.max_restarts} allowed.")
             return None
         cause = "" if attempt.failures else "a rank got SIGTERM, perhaps as its machine left; "
-        return f"xaccel run: {cause}restart {used + 1} of {restarts.most}."
+        return f"xaccel run: {cause}restart {used + 1} of {layout.max_restarts}."
+
+    def _start_failure(self) -> XaccelError:
+        """The error for a torchrun or a watchdog that ended although the ranks had not."""
+        status = self._torchrun_status or self._children_status()
+        starter = "A rank's watchdog" if self._torchrun_status is None else "torch.distributed.run"
+        advice = "`xaccel doctor` checks the installation."
+        if self.layout.elastic:
+            advice = (
+                f"{self.layout.address} holds the rendezvous, and the job cannot go on if its "
+                "launcher has ended, or if too few machines come. Start the job again to resume."
+            )
+        return XaccelError(
+            f"{starter} {describe_status(status)} before the ranks had finished. See its "
+            f"output above; {advice}"
+        )
 
     def _end_ranks(self) -> None:
+        """End the ranks that still run: after a failure SIGTERM first, and then SIGKILL."""
         attempt = self._attempt
         attempt.closing = True
         if attempt.failures:
@@ -246,7 +251,7 @@ class _Job:
                 if attempt.watchdogs[link].rank not in attempt.waiting.values():
                     watchdog.send(link, signal=signal.SIGTERM)
             for link in attempt.waiting:
-                self._control.disconnect(link)
+                self.control.disconnect(link)
             self._wait(lambda: not attempt.running(), EXIT_SECONDS)
         attempt.signal_ranks(signal.SIGKILL)
         self._wait(lambda: not attempt.running(), _KILL_SECONDS)
@@ -255,20 +260,21 @@ class _Job:
         for link in self._attempt.watchdogs:
             watchdog.send(link, exit=status)
 
-    def _next_attempt(self) -> None:
-        self._attempt = Attempt(self._layout.processes, self._grace)
+    def _begin_next_attempt(self) -> None:
+        self._attempt = Attempt(self.layout.processes, self._grace)
         self._earlier_attempts += 1
-        if self._stopped_by:  # It came just now.
+        if self._stopped_by:  # The signal came after the decision to restart.
             self._signals.append(self._stopped_by)
         early, self._early = self._early, []
         for link, message in early:
             self._on_watchdog(link, message)
 
     def _close(self) -> None:
+        """End the watchdogs and torchrun."""
         self._release_watchdogs(0)
         for link, _ in self._early:
-            self._control.disconnect(link)
-        if len(self._attempt.finished) == self._layout.processes:
+            self.control.disconnect(link)
+        if len(self._attempt.finished) == self.layout.processes:
             # torchrun holds the store that other machines may still need, and waits for them.
             self._wait(lambda: not self._watched or self._attempt.stop is not None)
         # torchrun needs a moment to tell the other machines that it is done.
@@ -284,22 +290,23 @@ class _Job:
         """Handle signals and messages until `done()`, or for `seconds` at most."""
         end = time.monotonic() + seconds
         while not done() and time.monotonic() < end:
-            for link, message in self._control.receive(0.05):
+            for link, message in self.control.receive(0.05):
                 # Signals first: one that reached every process explains the exits that follow.
                 self._handle_signals()
                 self._handle_message(link, message)
             self._handle_signals()
             heartbeat.beat()  # A script that waits for `spawn` may be watched too.
-            if self._relay:
-                self._relay.forward()
+            self.while_waiting()
 
     def _handle_signals(self) -> None:
         while self._signals:
             number = self._signals.pop(0)
             if number == signal.SIGTERM:
-                self._sigterm_at = min(self._sigterm_at, time.monotonic())
+                self._first_sigterm_at = min(self._first_sigterm_at, time.monotonic())
+            # A scheduler and a parent may both send SIGTERM. Only a later one means "kill now".
             repeated = (
-                number == signal.SIGTERM and time.monotonic() > self._sigterm_at + ECHO_SECONDS
+                number == signal.SIGTERM
+                and time.monotonic() > self._first_sigterm_at + ECHO_SECONDS
             )
             if number in (signal.SIGUSR1, signal.SIGUSR2):
                 self._attempt.signal_ranks(number)
@@ -322,54 +329,53 @@ class _Job:
         elif "pid" in message:
             self._watched[link].pid = message["pid"]
         elif "terminated" in message:
-            regroups = self._restarts.wanted and self._layout.machines > 1
-            if regroups and link in self._attempt.watchdogs:
-                self._attempt.regroup()
+            if self.layout.elastic and link in self._attempt.watchdogs:
+                self._attempt.on_machines_changed()
         elif "error" in message:
-            kinds = message.get("permanent", False), message.get("hung", False)
-            failure = Failure(message["rank"], message["status"], message["error"], *kinds)
+            permanent, hung = message.get("permanent", False), message.get("hung", False)
+            failure = Failure(message["rank"], message["status"], message["error"], permanent, hung)
             if not self._attempt.on_error(link, failure):
-                self._control.disconnect(link)
+                self.control.disconnect(link)
         else:
             self._on_end(link, message["status"])
 
     def _on_watchdog(self, link: socket.socket, message: Message) -> None:
         """Tell a new watchdog what to run. This way, torchrun never parses the script's flags."""
-        attempt, process = self._attempt, Watched(message["watchdog"])
-        if attempt.regrouping and not self._stopped_by:
+        attempt, process = self._attempt, WatchedProcess(message["watchdog"])
+        if attempt.machines_changed and not self._stopped_by:
             self._early.append((link, message))
             return
         if attempt.closing or attempt.stop is not None:
-            self._control.disconnect(link)
+            self.control.disconnect(link)
             return
         self._watched[link] = process
         variables: Mapping[str, str | None]
         if process.rank is None:
-            command = torchrun.command(self._layout, self._restarts, self._control.address)
-            variables = torchrun.variables(self._restarts, self._grace)
+            command = torchrun.command(self.layout, self.control.address)
+            variables = torchrun.variables(self.layout, self._grace)
         else:
-            if self._restarts.fewest_machines and not attempt.watchdogs:
+            if self.layout.min_machines and not attempt.watchdogs:
                 size = "{WORLD_SIZE}, on {GROUP_WORLD_SIZE} of".format_map(message["variables"])
-                print(
-                    f"xaccel run: the world size is {size} up to {self._layout.machines} machines.",
-                    file=sys.stderr,
-                    flush=True,
-                )
+                _say(f"xaccel run: the world size is {size} up to {self.layout.machines} machines.")
             attempt.watchdogs[link], attempt.variables = process, message["variables"]
-            command = bootstrap.command(self._control.address, self._program)
+            command = bootstrap.command(self.control.address, self.program)
             variables = {
-                torchrun.AUTOLOAD: self._environ.get(torchrun.AUTOLOAD),
-                RESTARTS: str(self._earlier_attempts) if self._restarts.wanted else None,
-                ATTEMPT: self._name_attempt(),
+                torchrun.AUTOLOAD: self.environ.get(torchrun.AUTOLOAD),
+                RESTARTS: str(self._earlier_attempts) if self.layout.may_restart else None,
+                ATTEMPT: self._attempt_name(),
             }
         watchdog.send(link, command=command, environment=variables)
 
-    def _name_attempt(self) -> str | None:
-        """A name for the job, by its rendezvous, and for this start, by rank 0's new port."""
-        told, layout = self._attempt.variables, self._layout
-        if not self._restarts.wanted or is_loopback(layout.address):
+    def _attempt_name(self) -> str | None:
+        """Names the job and this attempt, so that it can take over an earlier one's lock.
+
+        The job is known by its rendezvous, and the attempt by rank 0's port, new at each start.
+        """
+        layout, variables = self.layout, self._attempt.variables
+        if not layout.may_restart or is_loopback(layout.address):
             return None
-        return f"{layout.address}:{layout.port} {told.get('MASTER_ADDR')}:{told.get('MASTER_PORT')}"
+        main = f"{variables.get('MASTER_ADDR')}:{variables.get('MASTER_PORT')}"
+        return f"{layout.address}:{layout.port} {main}"
 
     def _on_end(self, link: socket.socket, status: int) -> None:
         process = self._watched[link]
@@ -380,9 +386,6 @@ class _Job:
         elif link in self._attempt.watchdogs:
             self._attempt.on_end(process.rank, status)
 
-    def _start(self, command: Sequence[str], variables: Mapping[str, str]) -> None:
-        environ = {**self._environ, **variables}
-        out, err = (self._relay.stdout, self._relay.stderr) if self._relay else (None, None)
-        self._children.append(
-            subprocess.Popen(command, env=environ, stdout=out, stderr=err, start_new_session=True)
-        )
+
+def _say(*lines: str) -> None:
+    print("\n".join(filter(None, lines)), file=sys.stderr, flush=True)
