@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import logging
 import math
 import numbers
 import os
@@ -52,13 +51,4 @@ def path(name: str, value: object) -> Path:
     """Return `value` as a path, in which a leading `~` is the home folder."""
     if not isinstance(value, (str, os.PathLike)) or not os.fspath(value):
         raise ConfigError(f"{name} must be a path, not {value!r:.80}.")
-    literal, meant = Path(value), Path(os.path.expanduser(value))
-    if literal != meant and os.path.lexists(literal) and not os.path.lexists(meant):
-        # Release 0.1.0 wrote there, and starting afresh would lose its run.
-        logging.getLogger("xaccel").warning(
-            "Using %s, which exists. To use your home folder, move it to %s.",
-            literal.absolute(),
-            meant,
-        )
-        return literal
-    return meant
+    return Path(os.path.expanduser(value))

@@ -52,8 +52,7 @@ from xaccel.optim.clipping import clip_factor
 from xaccel.optim.factory import Group, OptimizerState
 from xaccel.optim.hyperparameters import initial_slots
 from xaccel.registry.specs import API_VERSION, Probe
-from xaccel.storage import HostSlice, HostTensor
-from xaccel.storage.slices import LazyTensor
+from xaccel.storage import HostSlice, HostTensor, LazyTensor
 from xaccel.training.objective import Objective
 from xaccel.training.recipe import Recipe, wrong_framework
 

@@ -18,7 +18,7 @@ def snapshot():
     def make(value, size=6):
         weight = HostTensor("float32", np.full(size, value, np.float32))
         state = {"value": value, "moments": np.full(size, value, np.float64)}
-        return Snapshot({"model": {"weight": weight}}, state, frozenset({("model", "weight")}))
+        return Snapshot({"model": {"weight": weight}}, state, {"The weight 'weight'": weight})
 
     return make
 

@@ -394,10 +394,10 @@ def weights_come_from_a_file_a_folder_or_a_checkpoint(folder):
         save_file({"model.norm.weight": torch.ones(16)}, folder / "little.safetensors")
 
     once(write)
-    backend.save(folder / "format 1", {"model": llama()})
-    backend.save(folder / "format 2", {"model": backend.shard(llama())})
+    backend.save(folder / "unsharded", {"model": llama()})
+    backend.save(folder / "sharded", {"model": backend.shard(llama())})
     x = torch.tensor(TOKENS)
-    for name in ("parts", "format 1", "format 2"):
+    for name in ("parts", "unsharded", "sharded"):
         model = backend.shard(empty_llama(), weights=folder / name)
         assert_same(backend, model, llama(), 0)
         with torch.no_grad():

@@ -33,7 +33,7 @@ def job(request, root):
     if "cuda" in request.param:
         if torch.version.cuda:
             pytest.skip("Simulated cuda needs a CPU build of torch.")
-        cases["a_run_continues_on_any_layout"](root / "one" / "process")  # It writes format 1.
+        cases["a_run_continues_on_any_layout"](root / "one" / "process")  # It writes no shards.
     (folder := root / request.param).mkdir()
     command = [sys.executable, "-m", "xaccel", "run", "--timeout", "300", *JOBS[request.param]]
     done = subprocess.run([*command, HERE / "cases.py", folder], capture_output=True, text=True)

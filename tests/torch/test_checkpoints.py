@@ -128,7 +128,8 @@ def test_shared_and_bf16_weights_load_without_xaccel(backend, tmp_path):
     assert_identical(ours, saved)
     assert_identical(theirs, saved)
     assert ours[1].weight is ours[0].weight
-    assert {path.suffix for path in (tmp_path / "c").iterdir()} == {".json", ".safetensors"}
+    written = {path.name for path in (tmp_path / "c").iterdir()}
+    assert written == {"manifest.json", "model.safetensors", "state.safetensors", "ranks.bin"}
 
 
 @pytest.mark.parametrize("name", ["sgd", "adamw", "adagrad"])

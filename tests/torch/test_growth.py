@@ -107,12 +107,11 @@ def test_each_of_many_ranks_gets_its_own_random_state_back(
         monkeypatch.setattr(backend, "ranks", Ranks(rank, size, Played()))
 
     decoded = []
-    monkeypatch.setattr(rank_file, "unpack", decoded.append)
+    record = rank_file.unpack_record
+    monkeypatch.setattr(rank_file, "unpack_record", lambda x: decoded.append(x) or record(x))
     play(0)
     runner.save(tmp_path / "a")
     assert (tmp_path / "a" / "manifest.json").stat().st_size < 4000
-    record = rank_file.unpack_record
-    monkeypatch.setattr(rank_file, "unpack_record", lambda x: decoded.append(x) or record(x))
     for rank in (0, 700, 1023):
         play(rank)
         runner.load(tmp_path / "a")

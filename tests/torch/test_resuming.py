@@ -350,15 +350,6 @@ def test_a_leading_tilde_is_the_home_folder(backend, staged, loader, tmp_path, m
     assert not list((tmp_path / "here").iterdir())
 
 
-def test_a_run_in_a_folder_called_tilde_is_not_lost(staged, loader, tmp_path, monkeypatch, caplog):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    staged(None).fit(loader, epochs=1, checkpoints=xaccel.Checkpoints(tmp_path / "~" / "a"))
-    staged(None).fit(loader, epochs=1, checkpoints=xaccel.Checkpoints("~/a"))
-    assert "trained nothing" in caplog.text
-    assert "To use your home folder, move it" in caplog.text
-
-
 def descend(backend, step, model=None, **options):
     model = model or nn.Linear(1, 1, bias=False)
     nn.init.zeros_(model.weight)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from xaccel.callbacks.monitor import Monitor
-from xaccel.checkpoints import files, objects, transfer
+from xaccel.checkpoints import files, transfer
 from xaccel.distributed.ranks import Ranks
 from xaccel.errors import CheckpointError
 
@@ -32,7 +32,7 @@ class Best:
         if transfer.is_absent(ranks, self.folder):
             return None
         try:
-            state = objects.validated(transfer.read(ranks, self.folder, lazily=True))
+            state = transfer.read(ranks, self.folder, lazily=True).validated()
         except CheckpointError as error:
             ours = ranks.from_main(files.is_checkpoint(self.folder))
             if isinstance(error, files.NewerFormatError) or not ours:

@@ -12,14 +12,14 @@ from xaccel.checkpoints import optimizer_modes as modes
 from xaccel.checkpoints import start, transfer
 from xaccel.checkpoints.average import WeightAverage, average_of
 from xaccel.checkpoints.files import Snapshot
-from xaccel.checkpoints.files.overlays import with_whole_models
 from xaccel.checkpoints.optimizer_part import OptimizerPart, must_be_finite
 from xaccel.checkpoints.parts import ModelPart, StatePart
 from xaccel.checkpoints.rank_state import add_what_differs, collect, own_state
+from xaccel.checkpoints.saved_models import with_whole_models
 from xaccel.contract.types import State
 from xaccel.errors import CheckpointError, ConfigError
 from xaccel.hooks import BackendHooks
-from xaccel.storage import stored, validation
+from xaccel.storage import stored
 from xaccel.storage.stored import SavedChecksum, SavedRank, SavedState
 
 LeftOut = dict[str, dict[str, SavedChecksum]]
@@ -49,7 +49,7 @@ class Parts:
             if name not in self.models and name not in self.averages:
                 try:
                     self.optimizers[name] = OptimizerPart(host, name, thing, named)
-                except ConfigError:  # It is no optimizer.
+                except ConfigError:  # It is not an optimizer.
                     self.others[name] = StatePart(host, name, thing)
 
     def shard_count(self) -> int:
@@ -59,7 +59,7 @@ class Parts:
         return max(map(self._host.shard_count, held), default=0)
 
     def untrained(self) -> dict[str, ModelPart]:
-        """All but the trained models, whose buffers every rank gets from rank 0 anyway."""
+        """The models whose buffers may differ by rank. A trained model's come from rank 0."""
         held = {id(p) for optimizer in self.optimizers.values() for p in optimizer.parameters()}
         return {
             name: model
@@ -107,7 +107,7 @@ def capture(host: BackendHooks, objects: Mapping[str, object], *, frozen: bool =
 
 
 def unchanged(parts: Parts) -> LeftOut:
-    """Each model's weights that have never changed. Other ranks help only where it is sharded."""
+    """Each model's weights that have never changed. Ranks above 0 check only a sharded model."""
     return {name: part.unchanged() for name, part in parts.models.items() if part.needs_this_rank()}
 
 
@@ -135,20 +135,20 @@ def _capture_shared(host: BackendHooks, parts: Parts, left_out: LeftOut) -> Snap
     )
     if left_out:
         state["frozen"] = left_out
-    trained = frozenset(
-        (name, key)
-        for name, part in parts.models.items()
-        for key in part.start.finite_keys(part.weights)
-    )
+    trained = {name: part.start.finite_keys(part.weights) for name, part in parts.models.items()}
     for name, average in parts.averages.items():
         state.setdefault("bases", {})[name] = stored.MODEL
-        trained |= {(name, key) for key in average.finite_keys()}
+        trained[name] = list(average.finite_keys())
+    tensors = {name: own for name, (own, _) in models.items()}
     finite = {
-        k: v for pair in state["optimizers"].items() for k, v in must_be_finite(*pair).items()
+        f"The weight {key!r} of model {name!r}": tensors[name][key]
+        for name, keys in trained.items()
+        for key in keys
+        if key in tensors[name]
     }
-    return Snapshot(
-        {name: tensors for name, (tensors, _) in models.items()}, dict(state), trained, finite
-    )
+    for name, optimizer in state["optimizers"].items():
+        finite.update(must_be_finite(name, optimizer))
+    return Snapshot(tensors, dict(state), finite)
 
 
 def save(host: BackendHooks, directory: Path, objects: Mapping[str, object]) -> None:
@@ -164,31 +164,28 @@ def read(host: BackendHooks, directory: Path, objects: Mapping[str, object]) -> 
 
 def saved_names(snapshot: Snapshot) -> set[str]:
     """The name of each object in a checkpoint."""
-    state = validated(snapshot)
+    state = snapshot.validated()
     kinds = state["models"], state["optimizers"], state["objects"], state["ranks"][0]["objects"]
     return {name for kind in kinds for name in kind}
-
-
-def validated(snapshot: Snapshot) -> SavedState:
-    return validation.validated(snapshot.state, snapshot.models)
 
 
 def restore(
     host: BackendHooks,
     snapshot: Snapshot,
     objects: Mapping[str, object],
-    notices: Sequence[str] = (),
+    earlier_notices: Sequence[str] = (),
 ) -> None:
     """Load a checkpoint into `objects`. If it does not fit on any rank, none of them changes."""
-    said = list(notices)
+    notices = list(earlier_notices)
     with contextlib.ExitStack() as undo:
         with host.ranks.failing_together(CheckpointError):
-            state, parts = validated(snapshot), Parts(host, objects)
+            snapshot.validated()
+            parts = Parts(host, objects)
             averaged = snapshot.models.get(stored.AVERAGE, {})
             snapshot = with_whole_models(snapshot, parts.models)
             state = state_of(snapshot)
             world_size = snapshot.world_size
-            mine = own_state(host.ranks, state, world_size, parts.others, said)
+            mine = own_state(host.ranks, state, world_size, parts.others, notices)
             others = {**state["objects"], **mine["objects"]}
             _require(snapshot, "model", parts.models, snapshot.models)
             _require(snapshot, "optimizer", parts.optimizers, state["optimizers"])
@@ -202,13 +199,15 @@ def restore(
                     model.prepare({**snapshot.models[name], **state["models"][name], **own}, undo)
                 )
                 if parts.optimizers and name in state.get("flags", {}):
-                    loads.append(model.prepare_flags(state["flags"][name], said))
-            for name in parts.models:  # Or else evaluations would go on using the old average.
+                    loads.append(model.prepare_flags(state["flags"][name], notices))
+            for name in parts.models:  # Otherwise evaluations would go on using the old average.
                 if average := average_of(objects[name]):
                     average.require_not_applied("load")
                     has_one = state.get("bases", {}).get(stored.AVERAGE) == name
                     loads.append(average.prepare(averaged if has_one else {}))
-            loads += [o.prepare(state["optimizers"][n], said) for n, o in parts.optimizers.items()]
+            loads += [
+                o.prepare(state["optimizers"][n], notices) for n, o in parts.optimizers.items()
+            ]
             for name, part in parts.others.items():
                 undo.callback(part.load, part.capture())
                 part.load(others[name])
@@ -217,9 +216,9 @@ def restore(
     for load in loads:
         load()
     if parts.optimizers or parts.others:  # Weights alone start a new run, with its own seed.
-        said += _restore_random(host, parts, state, world_size, mine["random"])
-    if said:
-        host.ranks.notice(" ".join(dict.fromkeys(said)))
+        notices += _restore_random(host, parts, state, world_size, mine["random"])
+    if notices:
+        host.ranks.notice(" ".join(dict.fromkeys(notices)))
 
 
 def _restore_random(

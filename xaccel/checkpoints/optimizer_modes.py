@@ -1,8 +1,8 @@
 """Optimizers with `train()` and `eval()`, as schedule-free ones have.
 
-They train at one set of weights, and are evaluated and saved at another. The way there and back is
-not exact, so the training weights are kept on the host meanwhile, and in a checkpoint. However
-often a run is evaluated, saved or resumed, it then takes the same path.
+They train at one set of weights, and are evaluated and saved at another. Switching to eval mode and
+back rounds the weights, so the training weights are kept on the host meanwhile, and in a
+checkpoint. A run then gives the same numbers however often it is evaluated, saved or resumed.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from xaccel.storage.stored import SavedParameter
 from xaccel.storage.validation import validate
 
 
-class _Kept(NamedTuple):
+class _TrainingValue(NamedTuple):
     """A parameter's training value. It holds while the parameter still has this `digest`."""
 
     value: HostTensor
@@ -30,7 +30,9 @@ class _Kept(NamedTuple):
 
 
 # Every optimizer that has been switched, with what is kept for each of its parameters, by id.
-_kept: weakref.WeakKeyDictionary[Optimizer, dict[int, _Kept]] = weakref.WeakKeyDictionary()
+_training_values: weakref.WeakKeyDictionary[Optimizer, dict[int, _TrainingValue]] = (
+    weakref.WeakKeyDictionary()
+)
 # Those inside `evaluating`, and whether each will go back to training.
 _evaluating: dict[Optimizer, bool] = {}
 
@@ -73,7 +75,7 @@ def saving(
 
     An optimizer that is saved without its weights keeps its mode, to fit wherever those are saved.
     """
-    known = dict.fromkeys(_with_modes([*optimizers, *_kept]))
+    known = dict.fromkeys(_with_modes([*optimizers, *_training_values]))
     owners = [o for o in known if any(id(p) in parameters for p in _parameters(host, o))]
     with evaluating(host, owners):
         yield
@@ -84,7 +86,7 @@ def export_state(host: BackendHooks, optimizer: Optimizer) -> OptimizerState:
     state = host.optimizers.export_state(optimizer)
     if not _with_modes([optimizer]):
         return state
-    kept, slots = _kept.get(optimizer, {}), [dict(each) for each in state.slots]
+    kept, slots = _training_values.get(optimizer, {}), [dict(each) for each in state.slots]
     for parameter, mine in zip(_parameters(host, optimizer), slots):
         if (found := kept.get(id(parameter))) and found.digest == _digest(host, parameter):
             mine[stored.TRAINING_VALUE] = (host.from_host(found.value, None), found.digest)
@@ -110,15 +112,15 @@ class SavedMode:
         """Call it once the weights and the optimizer's own state are loaded."""
         if not _with_modes([optimizer]):
             return
-        _kept.pop(optimizer, None)
+        _training_values.pop(optimizer, None)
         if self._was_training is None:
             return
         loaded = _copies(host, optimizer)
         optimizer.eval()  # Its state need not hold its mode.
         for parameter, value in loaded:
             host.assign(parameter, host.from_host(value, None))
-        _kept[optimizer] = {
-            id(parameter): _Kept(*saved)
+        _training_values[optimizer] = {
+            id(parameter): _TrainingValue(*saved)
             for parameter, saved in zip(_parameters(host, optimizer), self._values)
             if saved is not None
         }
@@ -127,14 +129,14 @@ class SavedMode:
 
 
 def _start_training(host: BackendHooks, optimizer: Optimizer) -> None:
-    kept = _kept.get(optimizer, {})
+    kept = _training_values.get(optimizer, {})
     pairs = [(p, kept[id(p)]) for p in _parameters(host, optimizer) if id(p) in kept]
-    # Whatever has changed a weight since, such as a callback, has the last word.
+    # A weight that was changed in eval mode, by a callback say, keeps that change.
     unchanged = [(p, found.value) for p, found in pairs if found.digest == _digest(host, p)]
     optimizer.train()
     for parameter, value in unchanged:
         host.assign(parameter, host.from_host(value, None))
-    _kept[optimizer] = {}
+    _training_values[optimizer] = {}
 
 
 def _stop_training(host: BackendHooks, optimizer: Optimizer) -> bool:
@@ -142,11 +144,11 @@ def _stop_training(host: BackendHooks, optimizer: Optimizer) -> bool:
     before, flags = _copies(host, optimizer), _flags(host, optimizer)
     optimizer.eval()
     moved = {
-        id(parameter): _Kept(value, digest)
+        id(parameter): _TrainingValue(value, digest)
         for parameter, value in before
         if (digest := _digest(host, parameter)) != _digest_of(value)
     }
-    _kept.setdefault(optimizer, {}).update(moved)
+    _training_values.setdefault(optimizer, {}).update(moved)
     return bool(moved) or flags != _flags(host, optimizer)
 
 
@@ -161,17 +163,18 @@ def _parameters(host: BackendHooks, optimizer: Optimizer) -> list[Variable]:
 
 
 def _copies(host: BackendHooks, optimizer: Optimizer) -> list[tuple[Variable, HostTensor]]:
-    """Of the parameters that a switch may move: not a frozen one that was never trained."""
+    """Copy the parameters that a change of mode may move: all that are or were trainable."""
     pairs = zip(_parameters(host, optimizer), host.optimizers.export_state(optimizer).slots)
     movable = [p for p, slots in pairs if slots or getattr(p, "requires_grad", True)]
-    return [(p, host.to_host(p)) for p in movable if _has_shape(p)]
+    return [(p, host.to_host(p)) for p in movable if shape_of(p) is not None]
 
 
-def _has_shape(parameter: Variable) -> bool:
+def shape_of(parameter: Variable) -> list[int] | None:
+    """None for a lazy module's parameter, until the module has seen a batch."""
     try:
-        return parameter.shape is not None
-    except RuntimeError:  # A lazy module has not yet seen a batch.
-        return False
+        return [int(length) for length in parameter.shape]
+    except RuntimeError:
+        return None
 
 
 def _flags(host: BackendHooks, optimizer: Optimizer) -> list[State]:

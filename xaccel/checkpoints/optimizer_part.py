@@ -93,7 +93,7 @@ class OptimizerPart:
 
     def _as_tensors(self, entry: State, parameter: Variable) -> State:
         """A sharded parameter's state is sharded like it, if it has its shape."""
-        host, shape = self._host, tuple(_shape(parameter) or ())
+        host, shape = self._host, tuple(modes.shape_of(parameter) or ())
         sharded = host.shard_count(parameter)
         return map_tensors(
             entry, lambda t: host.from_host(t, parameter if sharded and t.shape == shape else None)
@@ -125,8 +125,8 @@ class OptimizerPart:
 
     def _entry(self, parameter: Variable, slots: dict[str, State]) -> SavedParameter:
         key = self._keys.get(id(parameter))
-        entry = SavedParameter(key=key, shape=_shape(parameter), slots=slots)
-        # One that is trained beside a saved model, such as a loss's temperature, is saved here.
+        entry = SavedParameter(key=key, shape=modes.shape_of(parameter), slots=slots)
+        # A parameter that no saved model holds, such as a loss's temperature, is saved here.
         if self._keys and key is None:
             entry["value"] = parameter
         return entry
@@ -139,7 +139,7 @@ class OptimizerPart:
         matched = []
         for place, (parameter, key) in enumerate(zip(parameters, keys)):
             entry = entries[place] if None in keys or None in by_key else by_key.get(key)
-            shapes = [_shape(parameter), entry and entry["shape"]]
+            shapes = [modes.shape_of(parameter), entry and entry["shape"]]
             if entry is None or (None not in shapes and shapes[0] != shapes[1]):
                 raise self._differs(f"it has no state of this shape for {key or place!r}")
             matched.append(entry)
@@ -170,10 +170,3 @@ def _validate_slots(entry: SavedParameter, names: Iterable[str], path: str) -> N
         unset = slots[name] is None and name == "momentum_buffer"  # As older torch leaves it.
         if not (unset or isinstance(slots[name], HostTensor)):
             raise wrong_type(f"the {name} of {entry['key']!r} in {path}", slots[name])
-
-
-def _shape(parameter: Variable) -> list[int] | None:
-    try:
-        return [int(length) for length in parameter.shape]
-    except RuntimeError:  # A lazy module has not yet seen a batch.
-        return None

@@ -5,13 +5,13 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from xaccel.checkpoints import frozen
 from xaccel.checkpoints.start import start_of
-from xaccel.contract.types import Model, State, Variable
+from xaccel.contract.types import Model, State, Tensor, Variable
 from xaccel.contract.weights import Weights
 from xaccel.errors import CheckpointError, ConfigError
 from xaccel.hooks import BackendHooks
@@ -56,20 +56,33 @@ class ModelPart:
         )
 
     def unchanged(self) -> dict[str, SavedChecksum]:
-        return frozen.left_out(self._host, self.weights, self.start)
+        """The weights that were frozen at the start, are frozen now, and still hold what they did.
+
+        A weight that a callback averages into is frozen and yet changes, so the device compares
+        fingerprints. Each weight is copied to the host only once, for its checksum.
+        """
+        start, tensors = self.start, self.weights.tensors()
+        trained = set(self.weights.finite_keys())
+        keys = [key for key in start.fingerprints if key in tensors and key not in trained]
+        now = dict(zip(keys, self._host.fingerprints([tensors[key] for key in keys])))
+        start.fingerprints = {key: now[key] for key in now if now[key] == start.fingerprints[key]}
+        # Sorted, since all ranks must gather sharded weights in the same order.
+        for key in sorted(start.fingerprints.keys() - start.checksums.keys()):
+            start.checksums[key] = self._checksum(tensors[key])
+        return {key: start.checksums[key] for key in start.fingerprints}
 
     def keep_frozen_weights(self, left_out: Mapping[str, SavedChecksum]) -> None:
-        """These weights stay as they are, if they are the ones that the checkpoint left out.
+        """Check that the model already has the weights that the checkpoint left out.
 
-        Rank 0's are compared, since the other ranks get those before they compute.
+        Unless it is sharded, only rank 0 checks: the others get its weights before they compute.
         """
-        if self.needs_this_rank() and (
-            key := frozen.first_mismatch(self._host, self.weights, left_out)
-        ):
-            raise CheckpointError(
-                f"The checkpoint leaves out the frozen weights of {self._name!r}, and its {key!r} "
-                "is not the one that the run had. Load the same base model first."
-            )
+        tensors = self.weights.tensors()
+        for key, saved in left_out.items() if self.needs_this_rank() else ():
+            if key not in tensors or self._checksum(tensors[key]) != saved:
+                raise CheckpointError(
+                    f"The checkpoint leaves out the frozen weights of {self._name!r}, and its "
+                    f"{key!r} is not the one that the run had. Load the same base model first."
+                )
         self._left_out = left_out.keys()
 
     def capture(
@@ -117,17 +130,18 @@ class ModelPart:
             notices.append(f"{self._name!r} differs from the saved run, and goes on with {shown}.")
         return lambda: self.weights.set_flags(flags) if put_back else None
 
+    def _checksum(self, tensor: Tensor) -> SavedChecksum:
+        copy, digest = self._host.to_host(self._host.unsharded(tensor)), hashlib.sha256()
+        for piece in copy.pieces():
+            digest.update(piece.data)
+        return SavedChecksum(shape=list(copy.shape), dtype=copy.dtype, sha256=digest.hexdigest())
+
     def _mismatch(self, saved: Mapping[str, State], keys: Collection[str]) -> str | None:
         layout, keys = self.weights.layout(), set(keys) - set(self._left_out)
-        for absent, where in (
-            ([key for key in layout if key in keys and key not in saved], "the checkpoint lacks"),
-            (
-                [key for key in saved if key in keys and key not in layout],
-                "only the checkpoint has",
-            ),
-        ):
-            if absent:
-                return f"{where} {_first_few(absent)}"
+        if missing := [key for key in layout if key in keys and key not in saved]:
+            return f"the checkpoint lacks {_first_few(missing)}"
+        if unexpected := [key for key in saved if key in keys and key not in layout]:
+            return f"only the checkpoint has {_first_few(unexpected)}"
         for key, wanted in layout.items():
             found = getattr(saved.get(key), "shape", None), getattr(saved.get(key), "dtype", None)
             if key in keys and wanted is not None and found != wanted:
@@ -154,7 +168,7 @@ class ModelPart:
 
 
 class StatePart:
-    """Only the object itself can tell whether a state fits, so its loading can be undone."""
+    """Any object with a `state_dict`. Only loading shows whether a saved state fits it."""
 
     def __init__(self, host: BackendHooks, name: str, thing: Any) -> None:
         if not (hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")):
@@ -166,7 +180,7 @@ class StatePart:
         self._name = name
         self._thing = thing
         self.is_loader = hasattr(thing, "__iter__") or name == stored.TRAINING_DATA
-        # Each rank is at a place of its own in a loader. With None, the ranks' states are compared.
+        # A loader's position differs by rank. With None, each save compares the ranks' states.
         self.per_rank = getattr(thing, "per_rank", True if self.is_loader else None)
 
     def capture(self) -> State:
@@ -174,7 +188,7 @@ class StatePart:
 
     def load(self, saved: State) -> None:
         now = self._thing.state_dict()
-        if self._name.startswith(stored.SCHEDULER.split()[0]):  # torch's take whatever they get.
+        if self._name.startswith(stored.SCHEDULER.split()[0]):  # torch's schedulers check nothing.
             validate_like(saved, now, repr(self._name))
         try:
             self._thing.load_state_dict(self._placed(saved, now))

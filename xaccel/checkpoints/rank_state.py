@@ -8,8 +8,8 @@ from __future__ import annotations
 import hashlib
 import logging
 from collections.abc import Callable, Mapping
+from typing import cast
 
-from xaccel.checkpoints.files import rank_states
 from xaccel.checkpoints.parts import ModelPart, StatePart
 from xaccel.contract.types import State
 from xaccel.distributed.ranks import Ranks
@@ -40,8 +40,8 @@ def collect(ranks: Ranks, mine: SavedRank, state: SavedState | None) -> None:
         packed = ranks.to_main(pack(mine))
         names = ranks.combine(_names(mine), lambda found: sorted({n for x in found for n in x}))
     if state is not None:
-        state["ranks"] = rank_states(packed) if packed else [mine]
-        if names:  # Whoever loads it may read only one rank's part.
+        state["ranks"] = cast(list[SavedRank], packed) or [mine]  # The file takes them packed.
+        if names:  # A rank loads only its own part, yet must know which objects differed.
             state["per_rank"] = names
 
 
@@ -52,7 +52,7 @@ def own_state(
     others: Mapping[str, StatePart],
     notices: list[str],
 ) -> SavedRank:
-    """This rank's part of a checkpoint. On another process count, no rank has a counterpart."""
+    """This rank's part of a checkpoint. On another rank count, rank 0's objects are preferred."""
     saved = state["ranks"]
     mine = saved[ranks.rank % len(saved)]
     if world_size == ranks.size:

@@ -1,5 +1,6 @@
 """What a model was like when its training started, which tells the run's changes from the script's.
 
+A model's flags say which of its parameters are trainable and which modules are in training mode.
 A resumed script builds its model as it was at the start. A flag that the run switched since, such
 as a layer that a callback unfroze, is put back. One that the script now sets otherwise is left.
 """
@@ -24,15 +25,15 @@ class Start:
 
     Attributes:
         off: the flags that were off, or None if that is not known.
-        infinite: the masks among the weights.
+        infinite: the weights that held an infinity, as attention masks do.
         not_a_number: the weights and buffers that held NaN, as unused ones may.
         fingerprints: of the weights that were frozen, and are not known to have changed since.
-        checksums: of those, as far as they were needed.
+        checksums: the SHA-256 of each of those weights, once a save has needed it.
     """
 
     off: list[str] | None = None
-    infinite: frozenset[str] = field(default_factory=frozenset)
-    not_a_number: frozenset[str] = field(default_factory=frozenset)
+    infinite: frozenset[str] = frozenset()
+    not_a_number: frozenset[str] = frozenset()
     fingerprints: dict[str, Hashable] = field(default_factory=dict)
     checksums: dict[str, SavedChecksum] = field(default_factory=dict)
 
@@ -40,7 +41,7 @@ class Start:
         return SavedFlags(off=_off(weights), off_at_start=self.off)
 
     def resumed_flags(self, weights: Weights, saved: SavedFlags) -> dict[str, bool]:
-        """The flags to go on with."""
+        """The saved flags, except those that the script now sets otherwise than at its start."""
         now, off = weights.flags(), set(saved["off"])
         mine = set(_off(weights) if self.off is None else self.off)
         at_start = saved["off_at_start"]  # If None, the run's own changes are unknown.
@@ -60,7 +61,7 @@ def start_of(model: Model) -> Start:
 
 
 def note_flags(model: Model, weights: Weights) -> None:
-    """As its first optimizer is made. In a user's own loop, nothing else need mark the start."""
+    """Remember the flags as a model's first optimizer is made, which starts a user's own loop."""
     if id(model) not in _first_flags:
         weakref.finalize(model, _first_flags.pop, id(model))
         _first_flags[id(model)] = _off(weights)

@@ -1,4 +1,4 @@
-"""Snapshots to the disk and back. All ranks take part, and a failure on one is raised on all."""
+"""Writes and reads a checkpoint with all ranks taking part. A failure on one is raised on all."""
 
 from __future__ import annotations
 
@@ -7,21 +7,18 @@ import functools
 import logging
 import os
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from xaccel.checkpoints import files
 from xaccel.checkpoints.files import CheckpointFolder, NewerFormatError, Snapshot, plain_weights
-from xaccel.checkpoints.files.overlays import with_whole_models
-from xaccel.checkpoints.files.staging import Staging
-from xaccel.contract.types import State
+from xaccel.checkpoints.files.shards import Staging
+from xaccel.checkpoints.saved_models import weights_of
 from xaccel.diagnostics import request as recording
 from xaccel.distributed.ranks import Ranks
-from xaccel.errors import CheckpointError, ConfigError
+from xaccel.errors import CheckpointError
 from xaccel.storage import HostTensor
-from xaccel.storage.stored import MODEL
-from xaccel.storage.validation import validated
 
 _SECONDS_FOR_OTHER_SHARDS = 10.0
 
@@ -37,7 +34,7 @@ class Writer:
         self._staging: Staging | None = None
 
     def start(self, snapshot: Snapshot, target: Path, commit: Callable[[Snapshot], object]) -> None:
-        """Have rank 0 call `commit`, which writes to `target` or beside it. `finish` comes next."""
+        """Have rank 0 call `commit`, which writes to `target` or beside it. Then call `finish`."""
         if snapshot.shard_count:
             place, token = self._ranks.from_main((str(target.absolute()), secrets.token_hex(8)))
             self._staging = Staging(Path(place), token, snapshot.shard_count)
@@ -72,7 +69,7 @@ class Writer:
         """Let a save under way finish, even though another error may be ending the run."""
         if self._staging is not None and self._commit is not None:
             wait(filter(None, [self._shard]))
-            wait([self._commit], _SECONDS_FOR_OTHER_SHARDS)  # Their ranks may be gone.
+            wait([self._commit], _SECONDS_FOR_OTHER_SHARDS)  # The other ranks may have died.
             self._staging.close()
         self._thread.shutdown()
         if self.error:
@@ -125,7 +122,8 @@ def read(ranks: Ranks, directory: Path, *, lazily: bool) -> Snapshot:
             except CheckpointError as error:
                 newer, visible = isinstance(error, NewerFormatError), files.is_checkpoint(folder)
                 problem = ranks.rank, newer, visible, str(error)
-        if (problem := ranks.combine(problem, _first)) is None:
+        problem = ranks.combine(problem, lambda problems: next(filter(None, problems), None))
+        if problem is None:
             assert snapshot is not None
             if errors:
                 ranks.notice(f"Falling back to the checkpoint {folder}. {errors[0]}")
@@ -160,7 +158,7 @@ def open_weights(ranks: Ranks, source: Path) -> dict[str, HostTensor]:
     with ranks.failing_together(CheckpointError):
         ours = ranks.is_main and any(map(files.is_checkpoint, candidates(source)))
     if ranks.any(ours)[0]:
-        return weights_of(read(ranks, source, lazily=True), None)
+        return weights_of(read(ranks, source, lazily=True), None)[1]
     with ranks.failing_together(CheckpointError):
         if not plain_weights.is_there(source):
             raise CheckpointError(
@@ -168,23 +166,3 @@ def open_weights(ranks: Ranks, source: Path) -> dict[str, HostTensor]:
                 "model.safetensors or its index, or an xaccel checkpoint."
             )
         return plain_weights.read(source)
-
-
-def weights_of(snapshot: Snapshot, name: str | None) -> dict[str, HostTensor]:
-    """The tensors of the model that `choose_model` gives."""
-    name = choose_model(snapshot, name)
-    return with_whole_models(snapshot, [name]).models[name]
-
-
-def choose_model(snapshot: Snapshot, name: str | None) -> str:
-    """The name of a saved model. By default it is `model`, or that of the only one."""
-    names = list(validated(snapshot.state, snapshot.models)["models"])
-    name = name or (names[0] if len(names) == 1 else MODEL)
-    if name not in names:
-        held = ", ".join(map(repr, names)) or "none"
-        raise ConfigError(f"The checkpoint has no model called {name!r}. Its models: {held}.")
-    return name
-
-
-def _first(problems: Iterator[State]) -> State:
-    return next(iter([each for each in problems if each is not None]), None)

@@ -7,13 +7,12 @@ import json
 import math
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from xaccel.arguments import path
+from xaccel.diagnostics import record
+from xaccel.diagnostics.comparison import Comparison, compare, shown_name
 from xaccel.errors import ConfigError, XaccelError
-
-if TYPE_CHECKING:
-    from xaccel.diagnostics.comparison import Comparison
 
 _RANKED = 10
 
@@ -34,18 +33,19 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 
 
 def _run(args: argparse.Namespace) -> int:
-    from xaccel.diagnostics import comparison, record
-
     try:
         records = [record.read(path("DIR", each)) for each in args.records]
-        found = comparison.compare(*records)
+        found = compare(*records)
         facts = _facts(found, [f"{name}: {r.run}" for name, r in zip(args.records, records)])
         if args.plot:
             _plot(found, _verdict(facts), args.plot)
     except XaccelError as error:
         print(f"xaccel compare: {error}", file=sys.stderr)
         return 2
-    print(json.dumps(_for_json(facts), indent=2) if args.json else "\n".join(_lines(facts)))
+    if args.json:  # JSON has no NaN and no infinity, so they become null.
+        print(json.dumps(json.loads(json.dumps(facts), parse_constant=lambda _: None), indent=2))
+    else:
+        print("\n".join(_lines(facts)))
     return 0 if facts["agree"] else 1
 
 
@@ -61,8 +61,6 @@ def _plot(found: Comparison, title: str, file: str) -> None:
 
 
 def _facts(found: Comparison, runs: list[str]) -> dict[str, Any]:
-    from xaccel.diagnostics.comparison import shown_name
-
     first = found.first
     return {
         "agree": first is None,
@@ -80,15 +78,6 @@ def _facts(found: Comparison, runs: list[str]) -> dict[str, Any]:
         "notes": found.notes,
         "added_errors": [{"name": shown_name(n), "error": e} for n, e in found.added_errors],
     }
-
-
-def _for_json(value: Any) -> Any:
-    """JSON has no NaN and no infinity."""
-    if isinstance(value, dict):
-        return {key: _for_json(each) for key, each in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [_for_json(each) for each in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _verdict(facts: dict[str, Any]) -> str:

@@ -8,6 +8,7 @@ import sys
 from xaccel.arguments import path
 from xaccel.checkpoints import transfer
 from xaccel.checkpoints.files import plain_weights
+from xaccel.checkpoints.saved_models import weights_of
 from xaccel.distributed.ranks import Ranks
 
 
@@ -24,9 +25,8 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 def _run(args: argparse.Namespace) -> int:
     source, out = path("CHECKPOINT", args.checkpoint), path("OUT", args.out)
     snapshot = transfer.read(Ranks(), source, lazily=True)
-    model = transfer.choose_model(snapshot, args.model)
-    tensors, state = transfer.weights_of(snapshot, model), snapshot.state
-    names = plain_weights.write(out, tensors)
+    model, tensors = weights_of(snapshot, args.model)
+    names, state = plain_weights.write(out, tensors), snapshot.state
     model = state.get("bases", {}).get(model, model)
     left_out = {
         "frozen weights, which the checkpoint lacks": state.get("frozen", {}).get(model, {}),

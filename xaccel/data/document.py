@@ -58,7 +58,7 @@ def _read_text(path: Path) -> str:
     if len(raw) > MAX_BYTES:
         raise DataError("it is larger than 16 MB. Give the YAML spec, not a data file.")
     try:
-        # JSON's rule fits YAML too: a byte-order mark, else where the first zero bytes lie.
+        # YAML detects its encoding as JSON does: by a byte-order mark, or by its zero bytes.
         return raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1

@@ -121,7 +121,7 @@ def _feature(value: object, where: str) -> Feature:
 def _count(value: object, where: str) -> int:
     text = str(value).strip().replace("_", "")
     is_number = re.fullmatch(r"\+?[0-9]{1,30}(\.[0-9]{0,30})?([eE][+-]?[0-9]{1,2})?", text)
-    # Half the world reads 100.000 as a hundred thousand.
+    # In many countries 100.000 means a hundred thousand, so it is refused.
     is_ambiguous = re.fullmatch(r"\+?[0-9]{1,3}\.[0-9]{3}", text)
     number = Fraction(text) if is_number and not is_ambiguous else Fraction(0)
     if number < 1 or number.denominator != 1:

@@ -1,4 +1,4 @@
-"""Statistics of an update's data, which do not depend on how it was split into batches."""
+"""Statistics of an update's data, which do not depend on how it was split into micro-batches."""
 
 from __future__ import annotations
 
@@ -11,15 +11,18 @@ import numpy as np
 from xaccel.contract import tree
 from xaccel.contract.types import Array, Batch, Tree
 from xaccel.diagnostics import sketches
-from xaccel.diagnostics.tally import Tally
+from xaccel.diagnostics.record import Rows
+from xaccel.diagnostics.sketches import Accumulator
+from xaccel.distributed.ranks import Ranks
 
 
 class Part(NamedTuple):
     """A row of `Step.data`: one part of the batches, such as the labels.
 
     Attributes:
-        samples: those of the batches in which it had an entry for each sample.
-        placed: the values' projection on a direction as long as one sample.
+        samples: how many samples it covers. A batch counts only if the part has one entry for each.
+        sines: the sum of the elements' sines, a checksum that does not depend on their order.
+        projection: the values' projection on a direction as long as one sample.
         widest: the most elements for one sample, and `minus_narrowest` the fewest, negated.
     """
 
@@ -28,21 +31,21 @@ class Part(NamedTuple):
     total: float
     squares: float
     sines: float
-    placed: float
+    projection: float
     widest: float
     minus_narrowest: float
     is_float: float
 
 
 class BatchStatistics:
-    """Accumulates the statistics of one update's batches.
+    """Accumulates the statistics of one update's micro-batches.
 
     Attributes:
-        batches: each one's rows and checksum.
+        batches: each micro-batch's row count and checksum.
     """
 
     def __init__(self) -> None:
-        self.tally = Tally(Part._fields.index("widest"))
+        self._totals = Accumulator(Part._fields.index("widest"))
         self.batches: list[list[float]] = []
 
     def add(self, batch: Batch, rows: int) -> None:
@@ -50,13 +53,17 @@ class BatchStatistics:
         checksum = 0.0
         for name, array, samples in _arrays(batch, "batch", rows):
             part = _describe(array, samples)
-            self.tally.add(name, part)
+            self._totals.add(name, part)
             checksum += part.sines
         self.batches.append([rows, checksum])
 
+    def over_ranks(self, data_ranks: Ranks) -> Rows:
+        """`Step.data`, summed over the mesh's data axis."""
+        return self._totals.over_ranks(data_ranks)
+
 
 def _arrays(node: Tree, name: str, rows: int) -> Iterator[tuple[str, Array, int]]:
-    """Each array with the samples that it stands for, or 0 if that is not plain."""
+    """Each array with the samples that it stands for, or 0 if that cannot be told."""
     parts = tree.children(node)
     if parts is None:
         if (array := _numbers(node)) is not None:
@@ -87,10 +94,10 @@ def _describe(array: Array, samples: int) -> Part:
     sums = np.zeros(4)
     for _, piece in sketches.pieces(matrix):
         piece = np.nan_to_num(piece, nan=0, posinf=0, neginf=0)
-        placed = piece.sum(0) @ sketches.directions(piece.shape[1], 3, 1)[:, 0]
-        sums += [piece.sum(), np.vdot(piece, piece), np.sin(piece).sum(), placed]
+        projection = piece.sum(0) @ sketches.directions(piece.shape[1], 3, 1)[:, 0]
+        sums += [piece.sum(), np.vdot(piece, piece), np.sin(piece).sum(), projection]
     width = matrix.shape[1]
-    narrowest = width if rows_first else 0  # So that `placed` is not compared.
+    narrowest = width if rows_first else 0  # So that `projection` is not compared.
     return Part(
         *map(float, [samples, matrix.size, *sums, width, -narrowest, array.dtype.kind in "fc"])
     )
@@ -98,7 +105,7 @@ def _describe(array: Array, samples: int) -> Part:
 
 def difference(one: Part, other: Part) -> float:
     """How far apart two parts are for their size, after allowing for padding with one value."""
-    ours, theirs = (np.array([p.total, p.squares, p.sines, p.placed]) for p in (one, other))
+    ours, theirs = (np.array([p.total, p.squares, p.sines, p.projection]) for p in (one, other))
     apart = ours - theirs
     if extra := one.elements - other.elements:
         pad = apart[0] / extra

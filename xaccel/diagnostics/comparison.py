@@ -193,7 +193,7 @@ def _added_errors(step: Step, other: Step) -> list[tuple[str, float]]:
     errors = {}
     for name in step.output_moments.keys() & other.output_moments.keys():
         a, b = (Moments.of(each.output_moments[name]) for each in (step, other))
-        norm = a.every[0] * math.sqrt(Counts(*step.output_counts[name]).elements)
+        norm = a.overall[0] * math.sqrt(Counts(*step.output_counts[name]).elements)
         errors[name] = float(np.sqrt(np.mean((a.weighted - b.weighted) ** 2)) / (norm or 1))
     sources, added, previous = dict(zip(step.output_counts, step.sources)), {}, None
     for name in (name for name in step.output_counts if name in errors):

@@ -68,7 +68,8 @@ class Differences:
     def __init__(self, one: Record, other: Record) -> None:
         self._records = one, other
         self._base = max(TOLERANCES[record.precision] for record in self._records)
-        self._kept = max(TOLERANCES[each.weights_precision] for each in self._records).rounding
+        weights = max(TOLERANCES[record.weights_precision] for record in self._records)
+        self._weight_rounding = weights.rounding
         self._sizes = {key: max(math.prod(shape), 1) for key, shape in one.shapes.items()}
         self._matrices = {key for key, shape in one.shapes.items() if len(shape) > 1}
         self._padded = any(
@@ -85,7 +86,7 @@ class Differences:
         one, other = self._records
         for key, a, b in _shared(one.weights, other.weights):
             size = _ratio(distance(a, b), max(a[0], b[0]))
-            tolerance = max(self._kept, 1e-6)
+            tolerance = max(self._weight_rounding, 1e-6)
             yield Difference(one.start, "", "weights", key, size, tolerance, *_shown(a, b, size))
         self._follow_drift(one.weights, other.weights, set(one.steps[0].weights))
         for steps in zip(one.steps, other.steps):
@@ -101,33 +102,34 @@ class Differences:
         samples = one.samples, other.samples
         size = _ratio(abs(samples[0] - samples[1]), max(samples))
         yield Difference(*self._at, "data", "batch", size, 0, "samples", samples)
-        parts, alike = list(_parts(one, other)), same_split(one, other)
+        parts, same_batches = list(_parts(one, other)), same_split(one, other)
         for name, a, b in parts:
-            # Padding need not be one value: a shift drops a token of each batch's longest row only.
-            # So a padded part counts only if it could explain the forward pass's first difference.
+            # Padding cannot always be subtracted: shifting labels drops a token from each batch's
+            # longest row only. So a padded part is compared only if it could explain the first
+            # difference in the forward pass.
             uneven = any(part.widest != -part.minus_narrowest for part in (a, b))
-            padded = a.elements != b.elements or (uneven and not alike)
+            padded = a.elements != b.elements or (uneven and not same_batches)
             targets = name == parts[-1][0] or _TARGETS.search(name)
             if not padded or forward[0] or (targets and forward[-1] and not any(forward[:-1])):
                 tolerance = (
                     max(self._base.rounding / 4, 1e-6) if a.is_float or b.is_float else 1e-11
                 )
                 measure = "sum" if not math.isclose(a.total, b.total) else "checksum"
-                checksums = a.sines + a.placed, b.sines + b.placed
+                checksums = a.sines + a.projection, b.sines + b.projection
                 values = (a.total, b.total) if measure == "sum" else checksums
                 size = batches.difference(a, b)
                 yield Difference(*self._at, "data", name, size, tolerance, measure, values)
 
     def _forward(self, one: Step, other: Step) -> Iterator[Difference]:
         tolerance = self._base.forward + _MAGNIFIED * self._drift
-        alike = same_split(one, other)
+        same_batches = same_split(one, other)
         for name, *rows in _shared(one.output_counts, other.output_counts):
             counts = Counts(*rows[0]), Counts(*rows[1])
-            if (half := self._comparable_half(*counts, alike)) is None:
+            if (which := self._comparable_moments(*counts, same_batches)) is None:
                 self.left_out.add(name)
                 continue
-            a, b = (Moments.of(step.output_moments[name])[half] for step in (one, other))
-            if bool(counts[0].not_a_number) != bool(counts[1].not_a_number) and not half:
+            a, b = (Moments.of(step.output_moments[name])[which] for step in (one, other))
+            if bool(counts[0].not_a_number) != bool(counts[1].not_a_number) and not which:
                 values = counts[0].not_a_number, counts[1].not_a_number
                 yield Difference(*self._at, "forward", name, math.inf, tolerance, "NaNs", values)
                 continue
@@ -142,17 +144,19 @@ class Differences:
         size = _ratio(distance(a, b), max(abs(one.loss), abs(other.loss), 0.1))
         yield Difference(*self._at, "forward", LOSS, size, tolerance, "loss", (a[0], b[0]))
 
-    def _comparable_half(self, a: Counts, b: Counts, alike: bool) -> int | None:
-        """Of the moments: 0 for all positions, or 1 for those that got a gradient."""
-        if alike or (a.repeats and b.repeats and a.elements * b.calls == b.elements * a.calls):
+    def _comparable_moments(self, a: Counts, b: Counts, same_batches: bool) -> int | None:
+        """The index in `Moments` that both runs share: 0 for all positions, 1 for active ones."""
+        same_width = a.elements * b.calls == b.elements * a.calls
+        if same_batches or (a.repeats and b.repeats and same_width):
             return 0
         if not self._padded and (a.positions, a.elements) == (b.positions, b.elements):
             return 0
-        return 1 if a.live == b.live > 0 and not (a.uneven or b.uneven) else None
+        return 1 if a.active == b.active > 0 and not (a.uneven or b.uneven) else None
 
     def _gradients(self, one: Step, other: Step) -> Iterator[Difference]:
-        tolerance = self._base.gradient + 3 * _MAGNIFIED * self._drift + self._kinks(one, other)
-        # Only a record whose modules were watched knows the order.
+        tolerance = self._base.gradient + 3 * _MAGNIFIED * self._drift
+        tolerance += self._branch_flip_allowance(one, other)
+        # The backward order is known only to a record that has the modules' outputs.
         first, second = sorted((one, other), key=lambda step: not step.output_counts)
         nothing = np.zeros(1 + PROJECTIONS)
         pairs = {
@@ -176,20 +180,24 @@ class Differences:
             self._gradient_errors[key] = max(error, self._gradient_errors.get(key, 0))
             yield Difference(*self._at, "gradient", key, size, tolerance, *_shown(a, b, size))
 
-    def _kinks(self, one: Step, other: Step) -> float:
-        """Rounding may tip a ReLU or a pooling the other way, which moves a whole term."""
+    def _branch_flip_allowance(self, one: Step, other: Step) -> float:
+        """Extra tolerance where rounding has made a ReLU or a pooling take its other branch.
+
+        That adds or removes a whole term of the gradient.
+        """
         noise, allowance = self._base.rounding + self._drift, 0.0
         for name, *rows in _shared(one.output_counts, other.output_counts):
             a, b = Counts(*rows[0]), Counts(*rows[1])
-            if not a.live == b.live > 0:
+            if not a.active == b.active > 0:
                 continue
-            ours, theirs = (Moments.of(step.output_moments[name]).live for step in (one, other))
+            ours, theirs = (Moments.of(step.output_moments[name]).active for step in (one, other))
             # A drifting bias shifts the outputs, which changes their signs too.
             shifted = np.linalg.norm(ours - theirs) > 30 * noise * np.linalg.norm(ours)
-            signs = 0 if shifted else abs(a.live_positives - b.live_positives)
-            tipped = max(abs(a.moved - b.moved), signs)
-            if (tipped or a.moved_where != b.moved_where) and tipped <= 3 + 30 * noise * a.moved:
-                allowance = max(allowance, 8 / math.sqrt(a.moved) + 4 * math.sqrt(noise))
+            signs = 0 if shifted else abs(a.active_positives - b.active_positives)
+            flipped = max(abs(a.nonzero - b.nonzero), signs)
+            changed = flipped or a.nonzero_indices != b.nonzero_indices
+            if changed and flipped <= 3 + 30 * noise * a.nonzero:
+                allowance = max(allowance, 8 / math.sqrt(a.nonzero) + 4 * math.sqrt(noise))
         return min(allowance, 0.4)
 
     def _optimizer(self, one: Step, other: Step) -> Iterator[Difference]:
@@ -206,7 +214,8 @@ class Differences:
             longest = self._longest_steps[key] = max(*steps, self._longest_steps.get(key, 0))
             scale = max(a[0], b[0], longest * one.gradients[key][0] / 4)
             size = _ratio(distance(a, b), scale)
-            lost = _ratio(4 * self._kept * max(a[1], b[1]), scale)  # To the weights' own rounding.
+            # The part of the step that the weights' own rounding may swallow.
+            lost = _ratio(4 * self._weight_rounding * max(a[1], b[1]), scale)
             tolerance = self._base.gradient + _MAGNIFIED * self._gradient_errors[key] + lost
             shown = _shown(np.delete(a, 1), np.delete(b, 1), size)
             if shown[0] == "norm":
@@ -235,7 +244,7 @@ def _shared(one: Rows, other: Rows) -> Iterator[tuple[str, Array, Array]]:
 
 
 def _parts(one: Step, other: Step) -> Iterator[tuple[str, Part, Part]]:
-    """Those that hold something of each sample. Others, such as offsets, follow the split."""
+    """The data's parts with an entry for each sample. Others, such as offsets, vary by split."""
     for name, *rows in _shared(one.data, other.data):
         a, b = Part(*rows[0]), Part(*rows[1])
         if a.samples == one.samples == b.samples == other.samples:

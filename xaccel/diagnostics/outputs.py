@@ -19,8 +19,7 @@ from xaccel.contract.types import Array, Tensor
 from xaccel.contract.watching import ModuleOutput
 from xaccel.diagnostics import sketches
 from xaccel.diagnostics.record import Rows
-from xaccel.diagnostics.sketches import PROJECTIONS
-from xaccel.diagnostics.tally import Tally
+from xaccel.diagnostics.sketches import PROJECTIONS, Accumulator
 from xaccel.distributed.ranks import Ranks
 from xaccel.hooks import BackendHooks
 
@@ -31,16 +30,19 @@ _WEIGHTED = 2 * PROJECTIONS
 
 
 class Moments(NamedTuple):
-    """A row of `Step.output_moments`. `every` and `live` are as `_moments` describes."""
+    """A row of `Step.output_moments`: `_moments` over all positions, and over the `active` ones.
 
-    every: Array
-    live: Array
+    A position is active if it got a gradient. `weighted` has the sums with seeded weights.
+    """
+
+    overall: Array
+    active: Array
     weighted: Array
 
     @classmethod
     def of(cls, row: Array) -> Moments:
-        every, live = np.split(row[:-_WEIGHTED], 2)
-        return cls(every, live, row[-_WEIGHTED:])
+        overall, active = np.split(row[:-_WEIGHTED], 2)
+        return cls(overall, active, row[-_WEIGHTED:])
 
 
 class Counts(NamedTuple):
@@ -48,9 +50,9 @@ class Counts(NamedTuple):
 
     Attributes:
         uneven: the calls whose positions did not divide among the batch's rows.
-        live: the positions that got a gradient.
-        moved: the elements that got a gradient, and `moved_where` a sum of their indices. With the
-            positives, these change when a ReLU or a pooling takes its other branch.
+        active: the positions that got a gradient.
+        nonzero: the elements whose gradient is not 0, and `nonzero_indices` a sum of their indices.
+            These and the positives change when a ReLU or a pooling takes its other branch.
         repeats: whether every call gave the same, as a table of positions does.
     """
 
@@ -58,21 +60,23 @@ class Counts(NamedTuple):
     uneven: float
     elements: float
     not_a_number: float
-    moved: float
-    moved_where: float
+    nonzero: float
+    nonzero_indices: float
     positions: float
     positives: float
-    live: float
-    live_positives: float
+    active: float
+    active_positives: float
     repeats: float
 
 
 class OutputStatistics:
-    """Accumulates the statistics of the modules' outputs over one update's batches."""
+    """Accumulates the statistics of the modules' outputs over one update's micro-batches."""
 
     def __init__(self, ops: BackendHooks) -> None:
         self._ops = ops
-        self._tally = Tally(6 + 2 * _COLUMNS + _WEIGHTED)
+        # A row has the first six `Counts`, `_sums` over all and over active positions, and the
+        # weighted sums. Three maxima follow: the call's place, and a checksum and its negation.
+        self._totals = Accumulator(6 + 2 * _COLUMNS + _WEIGHTED)
         self._sources: dict[str, str | None] = {}
         self.next_batch(1)
 
@@ -93,32 +97,32 @@ class OutputStatistics:
             counts = [1, len(columns) % self._rows > 0, array.size, np.isnan(array).sum(), 0, 0]
             weighted = (sketches.directions(len(columns), 5, 2).T @ columns[:, 2:]).ravel()
             largest = [self._place, sums[-1], -sums[-1]]
-            self._tally.add(name, [*counts, *sums, *nothing, *weighted, *largest])
+            self._totals.add(name, [*counts, *sums, *nothing, *weighted, *largest])
 
         def on_gradient(gradient: Tensor) -> None:
-            moved = self._ops.to_numpy(gradient) != 0
-            live = _sums(columns[np.moveaxis(moved, axis, -1).any(-1).ravel()])
-            counts = [0, 0, 0, 0, moved.sum(), _index_sum(moved)]
-            self._tally.add(
-                name, [*counts, *nothing, *live, *np.zeros(_WEIGHTED), 0, -np.inf, -np.inf]
+            nonzero = self._ops.to_numpy(gradient) != 0
+            active = _sums(columns[np.moveaxis(nonzero, axis, -1).any(-1).ravel()])
+            counts = [0, 0, 0, 0, nonzero.sum(), _index_sum(nonzero)]
+            self._totals.add(
+                name, [*counts, *nothing, *active, *np.zeros(_WEIGHTED), 0, -np.inf, -np.inf]
             )
 
         return on_gradient
 
-    def over_ranks(self, ranks: Ranks) -> tuple[Rows, Rows, list[str | None]]:
-        """`Step.output_counts`, `output_moments` and `sources`."""
-        rows = self._tally.over_ranks(ranks)
+    def over_ranks(self, data_ranks: Ranks) -> tuple[Rows, Rows, list[str | None]]:
+        """`Step.output_counts`, `output_moments` and `sources`, over the mesh's data axis."""
+        rows = self._totals.over_ranks(data_ranks)
         counts: Rows = {}
         moments: Rows = {}
         for name in sorted((n for n in rows if rows[n][0]), key=lambda n: rows[n][-3]):
             row = rows[name]
-            every, live = row[6 : 6 + 2 * _COLUMNS].reshape(2, _COLUMNS)
+            overall, active = row[6 : 6 + 2 * _COLUMNS].reshape(2, _COLUMNS)
             weighted = row[-3 - _WEIGHTED : -3]
             repeats = row[-2] + row[-1] <= 1e-9 * row[-2]
-            counts[name] = np.array([*row[:6], *every[:2], *live[:2], repeats])
-            width = row[2] / every[0]
+            counts[name] = np.array([*row[:6], *overall[:2], *active[:2], repeats])
+            width = row[2] / overall[0]
             moments[name] = np.array(
-                [*_moments(every, width), *_moments(live, width), *weighted], np.float32
+                [*_moments(overall, width), *_moments(active, width), *weighted], np.float32
             )
         return counts, moments, [self._sources.get(name) for name in counts]
 
@@ -141,11 +145,11 @@ def _sums(columns: Array) -> Array:
     return np.concatenate([[len(columns)], columns.sum(0), (columns[:, 2:] ** 2).sum(0)])
 
 
-def _index_sum(moved: Array) -> float:
-    """Over the axes that cannot be the batch's, even where the sequence comes first."""
-    axes = range(min(2, max(moved.ndim - 1, 1)), moved.ndim)
-    others = [tuple(other for other in range(moved.ndim) if other != axis) for axis in axes]
-    counts = [moved.sum(each) for each in others]
+def _index_sum(nonzero: Array) -> float:
+    """A checksum of where the true elements are. It skips the axes that may be the batch's."""
+    axes = range(min(2, max(nonzero.ndim - 1, 1)), nonzero.ndim)
+    others = [tuple(other for other in range(nonzero.ndim) if other != axis) for axis in axes]
+    counts = [nonzero.sum(each) for each in others]
     return float(sum(3**n * (each @ np.arange(len(each))) for n, each in enumerate(counts)))
 
 

@@ -8,14 +8,16 @@ from xaccel.contract.types import Array, Tensor, Variable
 from xaccel.contract.weights import Weights
 from xaccel.diagnostics import sketches
 from xaccel.diagnostics.record import Rows
-from xaccel.diagnostics.sketches import PROJECTIONS
-from xaccel.diagnostics.tally import Tally
+from xaccel.diagnostics.sketches import PROJECTIONS, Accumulator
 from xaccel.distributed.ranks import Ranks
 from xaccel.hooks import BackendHooks
 
 
 class ParameterStatistics:
-    """Call `before_step`, `take_gradients` and `after_step` for each step of the optimizers."""
+    """Call `before_step`, `take_gradients` and `after_step` for each step of the optimizers.
+
+    `ranks` is the whole world, since the sums are over shards of the weights, not over data.
+    """
 
     def __init__(self, ops: BackendHooks, ranks: Ranks, weights: Weights) -> None:
         self._ops, self._ranks, self._weights = ops, ranks, weights
@@ -24,12 +26,12 @@ class ParameterStatistics:
 
     def all(self) -> Rows:
         """Every weight and buffer as it is now. What is not finite, as in a mask, counts as 0."""
-        tally = Tally(1 + PROJECTIONS)
+        totals = Accumulator(1 + PROJECTIONS)
         for key, tensor in self._tensors().items():
             if (matrix := self._mine(tensor)) is not None:
                 matrix = np.where(np.abs(matrix * 1.0) < np.float32(sketches.MASKED), matrix, 0)
-                tally.add(key, sketches.sketch(matrix, self._first_row(tensor)))
-        return {key: sketches.finished(row) for key, row in tally.over_ranks(self._ranks).items()}
+                totals.add(key, sketches.sketch(matrix, self._first_row(tensor)))
+        return {key: sketches.finished(row) for key, row in totals.over_ranks(self._ranks).items()}
 
     def before_step(self) -> None:
         tensors = self._tensors()
@@ -46,7 +48,7 @@ class ParameterStatistics:
     def after_step(self, modules: list[str]) -> tuple[Rows, Rows, Rows]:
         """`Step.gradients`, `changes` and `weights`. `modules` are in the order that they ended."""
         tensors = self._tensors()
-        gradients, changes, weights = (Tally(2 + PROJECTIONS) for _ in range(3))
+        gradients, changes, weights = (Accumulator(2 + PROJECTIONS) for _ in range(3))
         for key, gradient in self._gradients.items():
             after, first = self._mine(tensors[key]), self._first_row(tensors[key])
             assert after is not None
@@ -59,8 +61,8 @@ class ParameterStatistics:
         self._before, self._gradients = {}, {}
         order = backward_order(list(self._weights.parameter_keys().values()), modules)
 
-        def finished(tally: Tally, squares: int = 1) -> Rows:
-            rows = tally.over_ranks(self._ranks)
+        def finished(totals: Accumulator, squares: int = 1) -> Rows:
+            rows = totals.over_ranks(self._ranks)
             return {key: sketches.finished(rows[key], squares) for key in order if key in rows}
 
         return finished(gradients), finished(changes, 2), finished(weights)
@@ -82,7 +84,7 @@ class ParameterStatistics:
 
 def backward_order(keys: list[str], modules: list[str]) -> list[str]:
     """`keys` as their gradients complete, the reverse of the modules' first calls."""
-    entered: dict[str, float] = {}  # Just before a module's first part to end.
+    entered: dict[str, float] = {}  # A module is entered just before its first child ends.
     for place, module in enumerate(modules):
         for depth, name in enumerate(_and_parents(module)):
             entered.setdefault(name, place - depth / 1000)

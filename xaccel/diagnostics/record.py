@@ -12,7 +12,7 @@ import numpy as np
 from xaccel.contract.types import Array, Settings, State
 from xaccel.diagnostics.request import FILE
 from xaccel.errors import DataError
-from xaccel.storage.packing import pack, unpack_record
+from xaccel.storage.codec import pack, unpack_record
 
 VERSION = 1
 

@@ -37,6 +37,6 @@ def current() -> Request | None:
 
 
 def has_begun() -> bool:
-    """Whether weights have been trained without their dropout."""
+    """Whether recording has started. It turns dropout off, so those weights must not be saved."""
     request = current()
     return request is not None and request.owner is not None

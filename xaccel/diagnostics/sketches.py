@@ -1,5 +1,6 @@
-"""A weight or a gradient in a few numbers: its norm, and its projections on seeded directions.
+"""Tensors in a few numbers, which add up over batches, shards and ranks.
 
+A sketch of a weight or a gradient is its norm, and its projections on seeded random directions.
 Projections are linear. So those of a tensor's shards add up, and the difference between two
 tensors' projections estimates the norm of the tensors' own difference.
 """
@@ -7,15 +8,17 @@ tensors' projections estimates the norm of the tensors' own difference.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from xaccel.contract.types import Array
+from xaccel.contract.types import Array, State
+from xaccel.diagnostics.record import Rows, stack_rows
+from xaccel.distributed.ranks import Ranks
 
 PROJECTIONS = 6
 MASKED = 1e15
-"""An entry so large is taken for a mask's, and counts as 0."""
+"""An element this large is taken to be part of an attention mask, and counts as 0."""
 _PIECE = 2**22  # Elements at a time, since the arithmetic is in float64.
 
 
@@ -29,7 +32,7 @@ def directions(length: int, seed: int, count: int = PROJECTIONS) -> Array:
 
 
 def pieces(matrix: Array) -> Iterator[tuple[slice, Array]]:
-    """Runs of rows, in float64."""
+    """Consecutive blocks of rows, in float64."""
     step = max(1, _PIECE // max(1, matrix.shape[1]))
     for start in range(0, len(matrix), step):
         rows = slice(start, start + step)
@@ -37,7 +40,7 @@ def pieces(matrix: Array) -> Iterator[tuple[slice, Array]]:
 
 
 def as_matrix(array: Array) -> Array:
-    """With its first axis kept, along which tensors are sharded."""
+    """Flatten every axis but the first, along which tensors are sharded."""
     array = np.atleast_1d(array)
     if array.dtype.kind == "c":
         array = np.stack([array.real, array.imag], -1)
@@ -65,3 +68,33 @@ def distance(one: Array, other: Array) -> float:
         return 0.0 if np.isfinite(one).all() == np.isfinite(other).all() else np.inf
     apart = one[-PROJECTIONS:] - other[-PROJECTIONS:]
     return float(max(np.sqrt(np.mean(apart**2)), abs(one[0] - other[0])))
+
+
+class Accumulator:
+    """Rows of statistics by name, which combine over batches and ranks in any order.
+
+    A row's first `sums` numbers are added up. Of each later one, the largest is kept.
+    """
+
+    def __init__(self, sums: int) -> None:
+        self._sums = sums
+        self.rows: Rows = {}
+
+    def add(self, name: str, values: Sequence[float] | Array) -> None:
+        new = np.array(values, np.float64)
+        if (old := self.rows.get(name)) is not None:
+            cut = self._sums
+            new = np.concatenate([old[:cut] + new[:cut], np.maximum(old[cut:], new[cut:])])
+        self.rows[name] = new
+
+    def over_ranks(self, ranks: Ranks) -> Rows:
+        """The rows combined over `ranks`, all of which must call it."""
+
+        def merge(parts: Iterator[State]) -> State:
+            total = Accumulator(self._sums)
+            for names, matrix in parts:
+                for name, row in zip(names, matrix):
+                    total.add(name, row)
+            return stack_rows(total.rows)
+
+        return dict(zip(*ranks.combine(stack_rows(self.rows), merge)))

@@ -5,9 +5,16 @@ Checkpoints, records and the messages between ranks all use these, so this is th
 `xaccel.checkpoints.files` lays a checkpoint out on the disk.
 """
 
-from xaccel.storage.packing import pack, unpack
-from xaccel.storage.slices import HostSlice
-from xaccel.storage.tensors import HostTensor
+from xaccel.storage.codec import pack, unpack
+from xaccel.storage.tensors import HostSlice, HostTensor, LazyTensor
 from xaccel.storage.trees import copy_for_saving, map_tensors
 
-__all__ = ["HostSlice", "HostTensor", "copy_for_saving", "map_tensors", "pack", "unpack"]
+__all__ = [
+    "HostSlice",
+    "HostTensor",
+    "LazyTensor",
+    "copy_for_saving",
+    "map_tensors",
+    "pack",
+    "unpack",
+]

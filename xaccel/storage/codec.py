@@ -1,10 +1,12 @@
 """A tree of state as JSON, plus a table of the tensors that the JSON refers to.
 
-What JSON has stands for itself. Any other value is an object whose "type" says what it is.
+A value that JSON can hold is stored as it is. Any other is an object whose "type" says what it is.
+`pack` joins the JSON and the tensors into bytes, for a message between ranks or a record in a file.
 """
 
 from __future__ import annotations
 
+import io
 import math
 import re
 from collections import defaultdict, deque
@@ -15,10 +17,9 @@ from typing import Any
 import numpy as np
 
 from xaccel.errors import CheckpointError
-from xaccel.storage import trees
-from xaccel.storage.slices import HostSlice
-from xaccel.storage.strict_json import expect, expect_sizes
-from xaccel.storage.tensors import DTYPES, HostTensor
+from xaccel.storage import strict_json, tensor_files, trees
+from xaccel.storage.strict_json import SIZES, expect
+from xaccel.storage.tensors import DTYPES, HostSlice, HostTensor
 
 _COLLECTIONS = {kind.__name__: kind for kind in trees.COLLECTIONS}
 _MAPPINGS = {kind.__name__: kind for kind in trees.MAPPINGS}
@@ -27,7 +28,7 @@ _NUMPY_DTYPE = re.compile(rf"[<>|][{trees.ARRAY_KINDS}][1-9]\d*(\[\w+\])?")
 
 @dataclass(frozen=True)
 class Sharded:
-    """Stands in a tree for the tensor that the shards hold under this name."""
+    """A placeholder for the tensor that a checkpoint's shard files hold under this name."""
 
     name: str
 
@@ -99,7 +100,7 @@ def decode(node: Any, tensors: Mapping[str, HostTensor], path: str = "state") ->
                 return _COLLECTIONS[kind](items)
             limit = node.get("maxlen")
             if limit is not None:
-                expect_sizes([limit], f"the maxlen of {path}")
+                expect([limit], SIZES, f"the maxlen of {path}")
             return deque(items, limit)
         return _decode_leaf(kind, node, tensors, path)
     except (TypeError, OverflowError) as error:  # an unhashable key, or a dtype that NumPy lacks
@@ -133,10 +134,40 @@ def _decode_leaf(kind: str, node: Any, tensors: Mapping[str, HostTensor], path: 
         return array.tobytes()
     if "dtype" in node:
         name = expect(node["dtype"], str, f"the dtype of {path}")
-        shape = expect_sizes(node.get("shape"), f"the shape of {path}")
+        shape = expect(node.get("shape"), SIZES, f"the shape of {path}")
         if not _NUMPY_DTYPE.fullmatch(name):
             raise ValueError(f"{path} has the unknown dtype {name[:40]!r}")
         if math.prod(shape) * np.dtype(name).itemsize != array.nbytes:
             raise ValueError(f"the dtype and shape of {path} do not fit tensor {key!r}")
         array = array.ravel().view(name).reshape(shape)
     return array[()] if kind == "scalar" else array
+
+
+def pack(tree: Any) -> bytes:
+    """Return `tree` as one line of JSON, followed by its arrays as safetensors."""
+    try:
+        return b"".join(record_pieces(tree))
+    except ValueError as error:
+        raise CheckpointError(f"Cannot pack the state: {error}. Use arrays for bulk.") from error
+
+
+def record_pieces(tree: Any) -> list[bytes | memoryview]:
+    """What `pack` joins. The pieces are views of the tree's arrays, not copies."""
+    tensors: dict[str, HostTensor] = {}
+    return [strict_json.dump(encode(tree, tensors)), b"\n", *tensor_files.serialize(tensors)]
+
+
+def unpack(data: bytes) -> Any:
+    """Return the tree that `pack` was given."""
+    try:
+        return unpack_record(data)
+    except ValueError as error:
+        raise CheckpointError(f"Cannot unpack the state: {error}.") from error
+
+
+def unpack_record(data: bytes) -> Any:
+    """`unpack` for bytes from a file. Damage is a ValueError."""
+    stream = io.BytesIO(data)
+    text = stream.readline()
+    tensors = tensor_files.deserialize(stream.readinto, len(data) - len(text))
+    return decode(strict_json.parse(text), tensors)

@@ -74,7 +74,7 @@ class SavedResult(TypedDict):
 
 
 class SavedLogs(TypedDict):
-    """`recent` has the totals since the last `update` record, by the updates between records."""
+    """`recent` has the totals since the last `update` record, for each logging interval."""
 
     run_id: str
     starts: list[float]
@@ -141,7 +141,7 @@ class SavedTrainingData(TypedDict):
 
 
 class SavedMetric(TypedDict):
-    """A stateful metric: each rank's latest state, and the epoch's and the period's before."""
+    """A stateful metric: each rank's latest state, and those set aside earlier in the epoch."""
 
     ranks: list[list[Any]]
     earlier: dict[str, list[Any]]
@@ -179,7 +179,7 @@ class SavedOptimizer(TypedDict):
 
 
 class SavedFlags(TypedDict):
-    """The keys of a model's flags that were off: when it was saved, and when training started."""
+    """A model's flags, such as "0.weight is trainable", that were off at the save and the start."""
 
     off: list[str]
     off_at_start: Optional[list[str]]

@@ -1,17 +1,16 @@
-"""JSON that may be damaged. Whatever is wrong with it is a ValueError, which says what."""
+"""Reads JSON that may be damaged. Any fault in it raises a ValueError that says what is wrong."""
 
 from __future__ import annotations
 
 import json
 import reprlib
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-T = TypeVar("T")
-
 MAX_BYTES = 64 << 20
 MAX_NESTING = 256
+SIZES = object()  # A schema for `expect`.
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
@@ -43,19 +42,25 @@ def check_size(size: int) -> None:
         raise ValueError(f"{size} bytes of JSON are over the limit of {MAX_BYTES}")
 
 
-def expect(value: object, kind: type[T], what: str) -> T:
-    """Return `value` if its type is exactly `kind`, so that `true` is no number."""
+def expect(value: Any, schema: Any, what: str) -> Any:
+    """Return `value` if it fits `schema`, which is one of these:
+
+    - a type, which must match exactly, so that `true` is no number;
+    - `SIZES`, for a short list of whole numbers, such as a shape;
+    - `{"size": int, ...}`, for an object that has at least these fields;
+    - `{str: schema}`, for an object with any keys, all of whose values fit that schema.
+    """
+    kind = list if schema is SIZES else dict if isinstance(schema, dict) else schema
     if type(value) is not kind:
         raise ValueError(f"{what} must be of type {kind.__name__}, not {reprlib.repr(value)}")
+    if schema is SIZES:
+        if len(value) > 64 or not all(type(size) is int and 0 <= size < 1 << 63 for size in value):
+            raise ValueError(f"{what} must be a list of sizes, not {reprlib.repr(value)}")
+    elif isinstance(schema, dict):
+        fields = dict.fromkeys(value, schema[str]) if str in schema else schema
+        for key, field in fields.items():
+            expect(value.get(key), field, f"{key[:200]!r} of {what}")
     return value
-
-
-def expect_sizes(value: object, what: str) -> list[int]:
-    """Return `value` if it is a short list of whole numbers, such as a shape."""
-    sizes = expect(value, list, what)
-    if len(sizes) > 64 or not all(type(size) is int and 0 <= size < 1 << 63 for size in sizes):
-        raise ValueError(f"{what} must be a list of sizes, not {reprlib.repr(value)}")
-    return sizes
 
 
 def _nesting(data: bytes) -> int:

@@ -1,8 +1,8 @@
 """The safetensors format, as a stream.
 
-The library would not do. Before 0.8, its NumPy writer copies every tensor and holds the GIL, which
-stalls training during a background save. Its NumPy interface has no bfloat16 or float8 of its own.
-Streaming also lets one pass both move the bytes and take their checksum.
+xaccel does not use the `safetensors` library. Before 0.8, its NumPy writer copies every tensor and
+holds the GIL, which stalls training during a background save. Its NumPy interface has no bfloat16
+or float8 of its own. Streaming also lets one pass both move the bytes and take their checksum.
 """
 
 from __future__ import annotations
@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xaccel.storage import strict_json
-from xaccel.storage.strict_json import expect, expect_sizes
+from xaccel.storage.strict_json import SIZES, expect
 from xaccel.storage.tensors import DTYPES, HostTensor, chunks
 
 METADATA = "__metadata__"
 ReadInto = Callable[[memoryview], int]
 
 _NAMES = {dtype.code: name for name, dtype in DTYPES.items() if dtype.code}
+_ENTRY = {"dtype": str, "shape": SIZES, "data_offsets": SIZES}
 
 
 class Entry(NamedTuple):
@@ -95,11 +96,8 @@ def _entries(parsed: object) -> list[Entry]:
     header = expect(parsed, dict, "its header")
     metadata = expect(header.pop(METADATA, {}), dict, METADATA)
     entries = []
-    for key, value in header.items():
-        fields = expect(value, dict, f"tensor {key!r}")
-        dtype = _NAMES.get(expect(fields.get("dtype"), str, f"the dtype of {key!r}"))
-        shape = expect_sizes(fields.get("shape"), f"the shape of {key!r}")
-        offsets = expect_sizes(fields.get("data_offsets"), f"the offsets of {key!r}")
+    for key, fields in expect(header, {str: _ENTRY}, "its header").items():
+        dtype, shape, offsets = _NAMES.get(fields["dtype"]), fields["shape"], fields["data_offsets"]
         if f"dtype:{key}" in metadata:
             dtype, shape = expect(metadata[f"dtype:{key}"], str, f"dtype:{key}"), shape[:-1]
         if dtype is None or dtype not in DTYPES or len(offsets) != 2:

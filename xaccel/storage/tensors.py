@@ -1,9 +1,9 @@
-"""A framework's tensor, held on the host."""
+"""A framework's tensor outside its framework: whole on the host, one rank's rows, or on disk."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,7 +15,7 @@ from xaccel.errors import CheckpointError
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-# Not smaller: a background save waits for the GIL after each piece, up to 5 ms.
+# Smaller pieces would slow a background save, which waits up to 5 ms for the GIL after each one.
 CHUNK_BYTES = 16 << 20
 
 
@@ -67,7 +67,7 @@ class HostTensor:
     array: NDArray[Any]
 
     def __post_init__(self) -> None:
-        heartbeat.beat()  # A save copies its tensors from the device one by one.
+        heartbeat.beat()  # Copying a large model to the host is progress, not a hang.
         # Frameworks hand out a NumPy scalar for a tensor with no axes.
         object.__setattr__(self, "array", np.asarray(self.array))
         if self.dtype not in DTYPES:
@@ -111,6 +111,55 @@ class HostTensor:
         return not any((chunk & mask == pattern).any() for chunk in self.pieces())
 
 
+@dataclass(frozen=True, eq=False)
+class HostSlice(HostTensor):
+    """One rank's part of a sharded tensor, whose `length` rows are split into blocks of `step`.
+
+    The last blocks may be short, or empty. `array` holds the block with this `number`.
+    """
+
+    length: int
+    step: int
+    number: int
+
+    def rows(self, start: int, stop: int) -> HostTensor:
+        first = min(self.number * self.step, self.length)
+        if (start, stop) != (first, first + len(self.array)):
+            raise ValueError(f"rows {start} to {stop} are on another rank")
+        return self
+
+
+class LazyTensor(HostTensor):
+    """A tensor of one axis or more, whose rows `read(start, stop)` fetches whenever asked for."""
+
+    _shape: tuple[int, ...]
+    _read: Callable[[int, int], NDArray[Any]]
+
+    def __init__(
+        self, dtype: str, shape: tuple[int, ...], read: Callable[[int, int], NDArray[Any]]
+    ) -> None:
+        vars(self).update(dtype=dtype, _shape=shape, _read=read)
+
+    def __repr__(self) -> str:
+        return f"LazyTensor({self.dtype!r}, {self.shape})"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def array(self) -> NDArray[Any]:
+        return self._read(0, self.shape[0])
+
+    def rows(self, start: int, stop: int) -> HostTensor:
+        return HostTensor(self.dtype, self._read(start, stop))
+
+    def pieces(self) -> Iterator[NDArray[Any]]:
+        step = max(1, CHUNK_BYTES // max(1, math.prod(self.shape[1:]) * self.itemsize))
+        for start in range(0, self.shape[0], step):
+            yield from chunks(self._read(start, min(start + step, self.shape[0])))
+
+
 def chunks(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
     """Yield the elements in row-major order, in small flat pieces; copy only strided pieces."""
     heartbeat.beat()
@@ -118,7 +167,7 @@ def chunks(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
         yield array.ravel()
     elif rows := CHUNK_BYTES // array[0].nbytes:
         for start in range(0, len(array), rows):
-            heartbeat.beat()  # Whatever reads or writes a checkpoint does so in these pieces.
+            heartbeat.beat()  # So that a long save or load is not taken for a hang.
             yield array[start : start + rows].ravel()
     else:
         for row in array:

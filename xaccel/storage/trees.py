@@ -25,7 +25,7 @@ Convert = Callable[[Any], Optional[HostTensor]]
 
 
 class GrowingList(ABC):
-    """A leaf that stands for a list which is too long to copy at each save."""
+    """A placeholder in a tree for a list that may be too long to copy at each save."""
 
     @abstractmethod
     def __iter__(self) -> Iterator[Any]: ...

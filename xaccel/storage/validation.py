@@ -43,14 +43,6 @@ def validate(value: Any, kind: Any, path: str) -> None:
             validate(part, inner[place if origin is tuple else 0], path_to(path, place))
 
 
-def validated(state: Any, models: Mapping[str, Any]) -> stored.SavedState:
-    """A checkpoint's whole state, given the models whose tensors it holds."""
-    validate(state, stored.SavedState, "state")
-    if not state["ranks"] or state["models"].keys() != models.keys():
-        raise malformed("it lists no rank, or other models than it has")
-    return typing.cast(stored.SavedState, state)
-
-
 def validate_loader(state: Any, path: str) -> None:
     validate(state, stored.SavedLoader, path)
     if state["kind"] not in stored.LOADERS:
@@ -59,7 +51,7 @@ def validate_loader(state: Any, path: str) -> None:
 
 
 def validate_like(saved: Any, now: Any, path: str) -> None:
-    """For state that has no declared type: each part must be the kind of thing that it is now."""
+    """Check state that has no declared type against `now`, the live object's current state."""
     if now is not None and _kind(saved) != _kind(now):
         raise wrong_type(path, saved)
     if isinstance(now, Mapping):

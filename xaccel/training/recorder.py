@@ -113,7 +113,7 @@ class Recorder(Callback):
             self._skipped += 1
             return results, applied
 
-        counts, moments, sources = outputs.over_ranks(ranks)
+        counts, moments, sources = outputs.over_ranks(host.mesh.data)
         gradients, changes, after = self._parameters.after_step(list(counts))
         step = Step(
             update=self._state.updates + 1,
@@ -123,7 +123,7 @@ class Recorder(Callback):
             batches=sorted(batch for each in ranks.share(data.batches) for batch in each),
             drew_random=ranks.any(drew_random)[0],
             batch_norms=weights.batch_norms(),
-            data=data.tally.over_ranks(ranks),
+            data=data.over_ranks(host.mesh.data),
             output_counts=counts,
             output_moments=moments,
             sources=sources,

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 
 from xaccel.checkpoints import files
 from xaccel.checkpoints.files import manifest, plain_weights
-from xaccel.checkpoints.files.staging import Staging
+from xaccel.checkpoints.files.shards import Staging
 from xaccel.cli import main
 from xaccel.storage import HostSlice
 

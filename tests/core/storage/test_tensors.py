@@ -126,7 +126,7 @@ def test_a_write_makes_no_copy_and_a_read_makes_one(tmp_path, monkeypatch, order
     monkeypatch.setattr(tensors, "CHUNK_BYTES", 1 << 16)
     array = np.ones((1024, 1024), np.float32, order=order)
     model = {"w": HostTensor("float32", array)}
-    saved = Snapshot({"model": model}, {"moment": array}, frozenset({("model", "w")}))
+    saved = Snapshot({"model": model}, {"moment": array}, model)
     tracemalloc.start()
     try:
         write(tmp_path, saved)

@@ -1,4 +1,4 @@
-"""A run with a long history. On two ranks, with a folder's name, it writes fixtures/format-2."""
+"""A run with a long history. On two ranks, with a folder's name, it wrote fixtures/format-2."""
 
 import sys
 
@@ -30,9 +30,6 @@ def fit(runner, updates, **options):
 
 
 if __name__ == "__main__":
-    from xaccel.checkpoints.files import history, rank_file
-
-    history.SHORT_ENTRIES = rank_file.FEW_RANKS = 1  # So that the fixture is small.
     runner = make(xaccel.get_backend("torch-cpu"))
     fit(runner, 5)
     runner.save(sys.argv[1])

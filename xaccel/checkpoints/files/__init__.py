@@ -3,7 +3,6 @@
 from xaccel.checkpoints.files.folder import CheckpointFolder
 from xaccel.checkpoints.files.history import History
 from xaccel.checkpoints.files.manifest import NewerFormatError
-from xaccel.checkpoints.files.rank_file import rank_states
 from xaccel.checkpoints.files.snapshots import (
     Snapshot,
     is_absent,
@@ -20,7 +19,6 @@ __all__ = [
     "Snapshot",
     "is_absent",
     "is_checkpoint",
-    "rank_states",
     "read",
     "write",
     "write_shard",

@@ -1,7 +1,7 @@
 """Replacing and removing a folder so that a kill at any point leaves it whole, or gone.
 
 A folder is built, and taken apart, under a hidden "partial" name that nothing reads. No portable
-call swaps two folders, so the old one steps aside to a hidden "previous" name, and counts as the
+call swaps two folders, so the old one is renamed to a hidden "previous" name, and counts as the
 folder until the new one is in place.
 """
 
@@ -88,7 +88,7 @@ def check_renames(directory: Path) -> None:
     clear()
     try:
         first.mkdir()
-        _rename(first, second)  # Empty at first, since such a mount may also refuse to delete.
+        _rename(first, second)  # Empty at first, since a mounted bucket may also refuse to delete.
         (second / "file").touch()
         _rename(second, first)
     finally:
@@ -143,7 +143,7 @@ def _rename(source: Path, target: Path) -> None:
 
 
 def _delete(folder: Path) -> None:
-    """On NFS a file that is still open stays, under another name. Its folder then steps aside."""
+    """NFS cannot delete a file that is still open. Its folder is then renamed, to go later."""
     try:
         shutil.rmtree(folder)
     except OSError as error:

@@ -16,8 +16,7 @@ from typing import Any, NamedTuple
 from xaccel import heartbeat
 from xaccel.errors import CheckpointError
 from xaccel.storage import tensor_files
-from xaccel.storage.slices import LazyTensor
-from xaccel.storage.tensors import CHUNK_BYTES, HostTensor
+from xaccel.storage.tensors import CHUNK_BYTES, HostTensor, LazyTensor
 
 UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, 524)
 """How file systems say that they lack a call. 524 is the kernel's ENOTSUPP, as from Cray's DVS."""
@@ -30,10 +29,15 @@ class FileDigest(NamedTuple):
     sha256: str
 
 
-def create(path: Path, pieces: Iterable[bytes | memoryview]) -> FileDigest:
-    """Write a new file, and return once it is on the disk."""
-    digest = hashlib.sha256()
-    with path.open("xb") as file:
+def write(
+    path: Path, pieces: Iterable[bytes | memoryview], digest: Any = None, *, append: bool = False
+) -> FileDigest:
+    """Write a new file, or `append` to one, and return once it is on the disk.
+
+    `digest` is the running SHA-256 of what the file holds so far, and is updated.
+    """
+    digest = digest or hashlib.sha256()
+    with path.open("ab" if append else "xb") as file:
         for piece in pieces:
             digest.update(piece)
             file.write(piece)

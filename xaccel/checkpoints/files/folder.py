@@ -33,7 +33,7 @@ class CheckpointFolder:
         self.keep = None if keep is None else whole("keep", keep)
         self._lock: ExitStack | None = None
         self._intact: dict[Path, _Stamp] = {}
-        self._spared: set[Path] = set()
+        self._warned_about: set[Path] = set()
         self._history = history.HistoryWriter(independent=self.keep != 1)
 
     def __enter__(self) -> CheckpointFolder:
@@ -75,7 +75,7 @@ class CheckpointFolder:
         folder = self.directory / f"checkpoint-{serial:06}-update-{updates}"
         snapshots.write(folder, snapshot, self._history)
         if self.keep is not None:
-            with suppress(OSError):  # it is then checked like one from an earlier run
+            with suppress(OSError):  # Without a stamp, pruning verifies its checksums.
                 self._intact[folder] = self._stamp(folder)
             self._prune(earlier, self.keep - 1)
         return folder
@@ -112,7 +112,7 @@ class CheckpointFolder:
         """Return a value that changes whenever a file in the folder does, other than by us."""
 
         def stamp(path: Path) -> tuple[int, ...]:
-            if path.name == manifest.HISTORY_FILE:  # Later checkpoints link it, and add to it.
+            if path.name == manifest.HISTORY_FILE:  # Later checkpoints link and append to it.
                 found = history.stamp(path)
                 return found[:1] if self._history.wrote(found) else found
             stat = path.lstat()
@@ -129,8 +129,8 @@ class CheckpointFolder:
                     commits.remove(folder)
         except (CheckpointError, OSError) as error:  # the save itself worked, so the run goes on
             reason = str(error)
-        if reason and folder not in self._spared:
-            self._spared.add(folder)
+        if reason and folder not in self._warned_about:
+            self._warned_about.add(folder)
             logging.getLogger("xaccel").warning("%s is not pruned: %s.", folder, reason)
 
 

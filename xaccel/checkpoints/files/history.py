@@ -1,8 +1,8 @@
-"""A run's history, saved at a cost that does not grow with its length.
+"""history.bin: a run's history, saved at a cost that does not grow with its length.
 
-A short one is a list in the manifest. A long one is a file that only grows: a checkpoint takes a
-hard link to an earlier one's file, and adds the new entries. Each manifest has the size and the
-checksum of the part that is its own, so adding to the file changes no earlier checkpoint.
+The file only grows: a checkpoint takes a hard link to an earlier one's file, and appends the new
+entries. Each manifest has the size and the checksum of the part that is its own, so appending to
+the file changes no earlier checkpoint.
 """
 
 from __future__ import annotations
@@ -19,9 +19,10 @@ from typing import Any
 
 from xaccel.checkpoints.files import disk, manifest
 from xaccel.storage import trees
-from xaccel.storage.packing import pack, unpack_record
+from xaccel.storage.codec import pack, unpack_record
 
-# Up to both limits, the history is part of the state, as format 1 has it.
+# Up to both limits, each save copies and writes the whole history. An ordinary run thus needs no
+# hard links, and a metric that a program adds to an earlier entry is saved.
 SHORT_ENTRIES = 128
 SHORT_ARRAY_BYTES = 1 << 20
 
@@ -31,7 +32,7 @@ _EXPECTED_LINK_ERRORS = (errno.ENOENT, errno.EXDEV, errno.EMLINK)
 
 
 class History(trees.GrowingList):
-    """Stands in a state for `[export(item) for item in items]`, where `items` only grows."""
+    """A placeholder in a state for `[export(item) for item in items]`, where `items` only grows."""
 
     def __init__(self, items: list[Any], export: Callable[[Any], Any]) -> None:
         self.items, self._export = items, export
@@ -42,22 +43,23 @@ class History(trees.GrowingList):
     def __iter__(self) -> Iterator[Any]:
         return map(self._export, self.items)
 
-    def for_saving(self, convert: trees.Convert) -> list[Any] | LongHistory:
-        """A copy if it is short. Otherwise only new items are read, and their arrays are shared."""
+    def for_saving(self, convert: trees.Convert) -> SavedHistory:
+        """Of a long history, only the new items are exported, and their arrays are not copied."""
         if len(self.items) <= SHORT_ENTRIES and trees.array_bytes(list(self)) <= SHORT_ARRAY_BYTES:
-            return list(trees.copy_for_saving(list(self), convert))
+            copy = trees.copy_for_saving(list(self), convert)
+            return SavedHistory(copy, len(copy), self._writer)
         done = len(self._entries)
         if done > len(self.items) or (done and self.items[done - 1] is not self._last_item):
-            self._entries, done = [], 0  # Items were taken back, so no file can be continued.
+            self._entries, done = [], 0  # A load replaced the items, so no file can be continued.
         new = [self._export(item) for item in self.items[done:]]
         self._entries += trees.copy_for_saving(new, convert, copy_arrays=False)
         self._last_item = self.items[-1]
-        return LongHistory(self._entries, len(self._entries), self._writer)
+        return SavedHistory(self._entries, len(self._entries), self._writer)
 
 
 @dataclass(frozen=True, eq=False)
-class LongHistory(trees.GrowingList):
-    """The first `count` of `entries`, and the writer for saves that bring none of their own."""
+class SavedHistory(trees.GrowingList):
+    """The first `count` of `entries`. `writer` serves the saves outside a `CheckpointFolder`."""
 
     entries: list[Any]
     count: int
@@ -66,29 +68,28 @@ class LongHistory(trees.GrowingList):
     def __iter__(self) -> Iterator[Any]:
         return iter(self.entries[: self.count])
 
-    def for_saving(self, convert: trees.Convert) -> LongHistory:
+    def for_saving(self, convert: trees.Convert) -> SavedHistory:
         return self
 
 
 @dataclass
 class _Written:
-    """A history file, as we left it."""
+    """A history file as its writer left it, with the running hash of its contents."""
 
     path: Path
-    entries: list[Any]
-    count: int
+    history: SavedHistory
     digest: Any
     stamp: tuple[int, ...]
 
 
 class HistoryWriter:
-    """Continues two files by turns, so that damage to a checkpoint spares the one before it.
+    """Alternates between two files, so that damage to a checkpoint spares the one before it.
 
-    It adds only to files that it made, so no two runs ever add to the same one.
+    It appends only to files that it made, so no two runs ever append to the same one.
 
     Args:
-        independent: when the file whose turn it is has gone, whether to start a new one. Otherwise
-            the other is used, which suits saves that each delete the one before.
+        independent: whether to start a new file when the older of the two has been deleted.
+            Otherwise the newer is continued, which suits saves that each delete the one before.
     """
 
     def __init__(self, *, independent: bool) -> None:
@@ -96,34 +97,29 @@ class HistoryWriter:
         self._files: list[_Written] = []  # The older one first.
         self._warned = False
 
-    def write(self, history: LongHistory, partial: Path, folder: Path) -> disk.FileDigest:
+    def write(self, history: SavedHistory, partial: Path, folder: Path) -> disk.FileDigest:
         """Put the history's file in `partial`, which is about to become `folder`."""
         path = partial / manifest.HISTORY_FILE
         continued = self._link(history, path)
-        start = continued.count if continued else 0
+        start = continued.history.count if continued else 0
         digest = continued.digest.copy() if continued else hashlib.sha256()
-        with path.open("ab" if continued else "xb") as file:
-            for entry in history.entries[start : history.count]:
-                data = pack(entry)
-                for piece in (_LENGTH.pack(len(data)), data):
-                    digest.update(piece)
-                    file.write(piece)
-            file.flush()
-            disk.sync(file.fileno())
-            size = file.tell()
-        written = _Written(folder / path.name, history.entries, history.count, digest, stamp(path))
+        records = map(pack, history.entries[start : history.count])
+        pieces = (piece for record in records for piece in (_LENGTH.pack(len(record)), record))
+        result = disk.write(path, pieces, digest, append=continued is not None)
+        written = _Written(folder / path.name, history, digest, stamp(path))
         self._files = [*(each for each in self._files if each is not continued), written][-2:]
-        return disk.FileDigest(size, digest.hexdigest())
+        return result
 
     def wrote(self, found: tuple[int, ...]) -> bool:
-        """Whether this is the stamp of a file that nothing has changed since we added to it."""
+        """Whether this is the stamp of a file that nothing has changed since this writer did."""
         return any(each.stamp == found for each in self._files)
 
-    def _link(self, history: LongHistory, path: Path) -> _Written | None:
+    def _link(self, history: SavedHistory, path: Path) -> _Written | None:
+        """Link `path` to an earlier file that holds the start of `history`, if there is one."""
         if len(self._files) < 2:
             return None
         for each in self._files[: 1 if self._independent else 2]:
-            if each.entries is not history.entries or each.count > history.count:
+            if each.history.entries is not history.entries or each.history.count > history.count:
                 continue
             try:
                 os.link(each.path, path)

@@ -16,7 +16,10 @@ from xaccel.checkpoints.files import disk
 from xaccel.errors import CheckpointError
 
 ATTEMPT = "XACCEL_ATTEMPT"
-"""Two words from a launcher that may lose a machine: one for the job, one for this start of it."""
+"""The variable in which a launcher that restarts gives "<job id> <attempt id>".
+
+A lost machine may keep its lock on NFS, so a later attempt of the same job takes that lock over.
+"""
 
 _MAX_TRIES = 100
 _REMOVED = (errno.ENOENT, errno.ESTALE)  # The latter on NFS, if another machine removed the file.
@@ -49,7 +52,7 @@ def locked(file: Path, folder: Path) -> Iterator[None]:
     finally:
         if os.getpid() == owner:
             with suppress(OSError):  # a lock file that stays behind stops nobody
-                if os.path.samestat(os.fstat(descriptor), file.stat()):  # Or it was taken over.
+                if os.path.samestat(os.fstat(descriptor), file.stat()):  # Unless taken over.
                     file.unlink()
             with _no_fork:
                 _descriptors.remove(descriptor)
@@ -61,7 +64,7 @@ def _acquire(file: Path, folder: Path) -> int:
         descriptor = os.open(file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         try:
             if not _lock(descriptor, file, folder):
-                file.unlink()  # Its holder keeps a lock that no longer has a name.
+                file.unlink()  # The lost machine then holds a lock on a deleted file.
             # The last holder may have removed the file between our opening and our locking it.
             disk.refresh(file.parent)
             if os.path.samestat(os.fstat(descriptor), file.stat()):
@@ -79,11 +82,11 @@ def _acquire(file: Path, folder: Path) -> int:
 
 
 def _lock(descriptor: int, file: Path, folder: Path) -> bool:
-    """False if an earlier start of this job holds it, from a machine that has been given up."""
+    """Take the lock. Return False if an earlier attempt of this job still holds it."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
-        if error.errno in (errno.EAGAIN, errno.EACCES):  # The latter is SMB's word for it.
+        if error.errno in (errno.EAGAIN, errno.EACCES):  # SMB reports a held lock as EACCES.
             ours, theirs = _attempt().split(), os.pread(descriptor, 1024, 0).split()
             if len(ours) == len(theirs) == 2 and ours[0] == theirs[0] and ours != theirs:
                 return False

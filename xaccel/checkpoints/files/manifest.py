@@ -23,8 +23,9 @@ RANKS_FILE = "ranks.bin"
 _TENSOR_FILE = re.compile(r"(state|model|model-[0-9]+)\.safetensors")
 _SHARD_FILE = re.compile(r"shard-[0-9]+\.safetensors")
 
-# What format 2 adds, and the first file that each addition brings. With none, we write format 1.
+# Each optional part of format 2, and the first file that it brings. Format 1 has none of them.
 _FEATURES = {"history": HISTORY_FILE, "ranks": RANKS_FILE, "shards": "shard-0.safetensors"}
+_SCHEMA = {"version": int, "files": {str: {"size": int, "sha256": str}}, "models": {str: str}}
 
 _BLANK = "0" * 64
 _FORMAT_FIELD = re.compile(rb'"format"\s*:\s*"%b"' % FORMAT.encode())
@@ -44,14 +45,7 @@ class Manifest:
     models: dict[str, str]
     state: Any
     shards: Any = None
-
-    @property
-    def features(self) -> list[str]:
-        return [feature for feature, file in _FEATURES.items() if file in self.digests]
-
-    @property
-    def version(self) -> int:
-        return VERSION if self.features else 1
+    version: int = VERSION
 
     @property
     def shard_count(self) -> int:
@@ -66,9 +60,9 @@ def save(folder: Path, manifest: Manifest) -> None:
     """Write the manifest. Its checksum is that of the file with zeros in the checksum's place."""
     fields = {
         "format": FORMAT,
-        "version": manifest.version,
+        "version": VERSION,
         "sha256": _BLANK,
-        **({"features": manifest.features} if manifest.features else {}),
+        "features": [feature for feature, file in _FEATURES.items() if file in manifest.digests],
         "files": {name: digest._asdict() for name, digest in manifest.digests.items()},
         "models": manifest.models,
         **({"shards": manifest.shards} if manifest.shard_count else {}),
@@ -76,7 +70,7 @@ def save(folder: Path, manifest: Manifest) -> None:
     }
     data = strict_json.dump(fields)
     checksum = hashlib.sha256(data).hexdigest()
-    disk.create(folder / NAME, [data.replace(_BLANK.encode(), checksum.encode(), 1)])
+    disk.write(folder / NAME, [data.replace(_BLANK.encode(), checksum.encode(), 1)])
 
 
 def load(folder: Path) -> Manifest:
@@ -89,7 +83,9 @@ def load(folder: Path) -> Manifest:
         _check_version(data, path)
         _check_checksum(data)
         fields = expect(strict_json.parse(data), dict, "the manifest")
-        return _understand(fields, _feature_files(fields, path))
+        # The features come first, since a newer one may change what the other fields hold.
+        feature_files = _feature_files(fields, path)
+        return _from_fields(expect(fields, _SCHEMA, "the manifest"), feature_files)
 
 
 def is_our_file(name: str) -> bool:
@@ -101,7 +97,7 @@ def is_our_file(name: str) -> bool:
 
 
 def is_ours(folder: Path) -> bool:
-    """Return whether the folder has a manifest that opens like ours, whatever follows."""
+    """Return whether the folder has a manifest that starts like xaccel's, even a damaged one."""
     try:
         with disk.open_plain(folder / NAME) as file:
             opening = file.read(4096)
@@ -129,9 +125,9 @@ def _check_checksum(data: bytes) -> None:
 
 
 def _feature_files(fields: dict[str, Any], path: Path) -> list[str]:
-    features = (
-        expect(fields.get("features"), list, "'features'") if fields.get("version") != 1 else []
-    )
+    if fields.get("version") == 1:
+        return []
+    features = expect(fields.get("features"), list, "'features'")
     for feature in features:
         if expect(feature, str, "a feature") not in _FEATURES:
             raise NewerFormatError(
@@ -141,23 +137,19 @@ def _feature_files(fields: dict[str, Any], path: Path) -> list[str]:
     return [_FEATURES[feature] for feature in features]
 
 
-def _understand(fields: dict[str, Any], feature_files: list[str]) -> Manifest:
-    digests, listed = {}, expect(fields.get("files"), dict, "'files'")
+def _from_fields(fields: dict[str, Any], feature_files: list[str]) -> Manifest:
+    digests = {
+        n: disk.FileDigest(each["size"], each["sha256"]) for n, each in fields["files"].items()
+    }
+    models = fields["models"]
+    listed = Manifest(digests, models, fields.get("state"), fields.get("shards"), fields["version"])
     if shard_file(0) in feature_files:
-        count = sum(_SHARD_FILE.fullmatch(name) is not None for name in listed)
-        feature_files = [*feature_files, *map(shard_file, range(1, count))]
-    for name, entry in listed.items():
+        feature_files = [*feature_files, *map(shard_file, range(1, listed.shard_count))]
+    for name in digests:
         if not (_TENSOR_FILE.fullmatch(name) or name in feature_files):
             raise ValueError(f"'files' names {name[:200]!r}, which is no file of a checkpoint")
-        digest = expect(entry, dict, f"the entry for {name}")
-        digests[name] = disk.FileDigest(
-            expect(digest.get("size"), int, f"the 'size' of {name}"),
-            expect(digest.get("sha256"), str, f"the 'sha256' of {name}"),
-        )
-    models = expect(fields.get("models"), dict, "'models'")
-    used = [expect(file, str, f"the file of model {name!r}") for name, file in models.items()]
-    if sorted([*used, STATE_FILE, *feature_files]) != sorted(digests):
+    if sorted([*models.values(), STATE_FILE, *feature_files]) != sorted(digests):
         raise ValueError(
             f"'files' must list {STATE_FILE}, and one file for each of 'models' and 'features'"
         )
-    return Manifest(digests, models, fields.get("state"), fields.get("shards"))
+    return listed

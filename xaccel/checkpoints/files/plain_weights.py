@@ -29,9 +29,8 @@ def read(path: Path) -> dict[str, HostTensor]:
     if not path.is_dir() or (path / _SINGLE).exists():
         return disk.open_lazily(path / _SINGLE if path.is_dir() else path)
     with disk.reading(path / _INDEX):
-        index = expect(json.loads((path / _INDEX).read_bytes()), dict, "the index")
-        places = expect(index.get("weight_map"), dict, "its 'weight_map'")
-        names = {expect(name, str, "a file's name") for name in places.values()}
+        index = json.loads((path / _INDEX).read_bytes())
+        names = set(expect(index, {"weight_map": {str: str}}, "the index")["weight_map"].values())
         if any(Path(name).name != name for name in names):
             raise ValueError("it names a file outside its folder")
     return {key: t for name in sorted(names) for key, t in disk.open_lazily(path / name).items()}
@@ -60,7 +59,7 @@ def write(folder: Path, tensors: Mapping[str, HostTensor]) -> list[str]:
         commits.make_folders(folder)
         with tempfile.TemporaryDirectory(prefix=".xaccel-export-", dir=folder) as partial:
             for name, pieces in written.items():
-                disk.create(Path(partial, name), pieces)
+                disk.write(Path(partial, name), pieces)
             for name in written:
                 Path(partial, name).rename(folder / name)
     except OSError as error:

@@ -1,46 +1,37 @@
-"""Many ranks' states in one file, of which each rank reads only its own."""
+"""ranks.bin: every rank's state, behind an index, so that each rank reads only its own."""
 
 from __future__ import annotations
 
 import hashlib
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from xaccel.checkpoints.files import disk
-from xaccel.storage.packing import unpack, unpack_record
-
-# Up to this many, the ranks' states are part of the state, as format 1 has it.
-FEW_RANKS = 16
+from xaccel.storage.codec import record_pieces, unpack_record
 
 _COUNT = struct.Struct("<Q")
 _INDEX = struct.Struct("<QQ32s")  # A state's offset, length and checksum.
 
 
-@dataclass(frozen=True)
-class PackedRanks:
-    """Stands in a state for the list of the ranks' states, which are never decoded to be saved."""
-
-    states: list[bytes]
-
-    def serialize(self) -> Iterator[bytes]:
-        yield _COUNT.pack(len(self.states))
-        offset = _COUNT.size + len(self.states) * _INDEX.size
-        for state in self.states:
-            yield _INDEX.pack(offset, len(state), hashlib.sha256(state).digest())
-            offset += len(state)
-        yield from self.states
-
-
-def rank_states(packed: list[bytes]) -> Any:
-    """What to put in a state's `ranks`, given each rank's state as `pack` gives it."""
-    return PackedRanks(packed) if len(packed) > FEW_RANKS else list(map(unpack, packed))
+def serialize(states: list[Any]) -> Iterator[bytes | memoryview]:
+    """Yield the file's bytes. A state that arrived packed from another rank is never decoded."""
+    records = [[each] if isinstance(each, bytes) else record_pieces(each) for each in states]
+    yield _COUNT.pack(len(records))
+    offset = _COUNT.size + len(records) * _INDEX.size
+    for pieces in records:
+        length, digest = sum(map(len, pieces)), hashlib.sha256()
+        for piece in pieces:
+            digest.update(piece)
+        yield _INDEX.pack(offset, length, digest.digest())
+        offset += length
+    for pieces in records:
+        yield from pieces
 
 
 def read(path: Path, expected: disk.FileDigest, rank: int | None) -> tuple[list[Any], int]:
-    """Every rank's state, or only the one that falls to `rank`, and how many there are."""
+    """Return the states, and how many were saved. With `rank`, read only `rank % count`."""
     if not rank:  # Rank 0 chooses the checkpoint for all, so it must find any damage.
         disk.verify(path, expected)
     with disk.reading(path), disk.open_plain(path) as file:

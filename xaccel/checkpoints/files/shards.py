@@ -3,16 +3,29 @@
 from __future__ import annotations
 
 import functools
+import glob
+import os
+import re
+import shutil
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from xaccel.checkpoints.files import disk, manifest
-from xaccel.storage.slices import HostSlice, LazyTensor
-from xaccel.storage.strict_json import expect, expect_sizes
-from xaccel.storage.tensors import DTYPES, HostTensor
+from xaccel.checkpoints.files import commits, disk, manifest
+from xaccel.errors import CheckpointError
+from xaccel.storage import tensor_files
+from xaccel.storage.strict_json import SIZES, expect
+from xaccel.storage.tensors import DTYPES, HostSlice, HostTensor, LazyTensor
+
+_SCHEMA = {
+    "tensors": {str: {"dtype": str, "shape": SIZES, "rows": int}},
+    "models": {str: {str: str}},
+}
+_FINISHED = re.compile(r"([0-9]+)-([0-9]+)-([0-9a-f]{64})")  # A shard's number, size and checksum.
+_POLL_SECONDS = 0.05
 
 _Files = Callable[[int], Mapping[str, HostTensor]]
 
@@ -49,6 +62,66 @@ def describe(slices: Mapping[str, HostSlice], models: Mapping[str, Mapping[str, 
     }
 
 
+class Staging:
+    """A hidden folder beside `target`, where the ranks leave their shards for rank 0 to commit.
+
+    The ranks write in the background, where no collective may run. So a rank says that it is done
+    through the file system: it renames its file to a name that holds the size and the checksum.
+    The `token` is in the folder's name, and keeps out the ranks of a job that was killed.
+    """
+
+    def __init__(self, target: Path, token: str, count: int) -> None:
+        real = Path(os.path.realpath(target))
+        self._prefix = f".{real.name}.xaccel-shards-"
+        self.folder, self._count = real.parent / f"{self._prefix}{token}", count
+        self._closed = threading.Event()
+
+    def write(self, number: int, slices: Mapping[str, HostSlice]) -> None:
+        """Write shard `number`, from what the rank of that number holds."""
+        own = {name: s for name, s in slices.items() if s.number == number and len(s.array)}
+        if number == 0:
+            for stale in self.folder.parent.glob(f"{glob.escape(self._prefix)}*"):
+                if stale != self.folder:
+                    shutil.rmtree(stale, ignore_errors=True)
+        try:
+            commits.make_folders(self.folder)
+            size, sha256 = disk.write(self.folder / str(number), tensor_files.serialize(own))
+            (self.folder / str(number)).rename(self.folder / f"{number}-{size}-{sha256}")
+        except OSError as error:
+            raise CheckpointError(
+                f"Cannot write shard {number} in {self.folder.parent}: {error}. Earlier "
+                "checkpoints are intact. Check the path, its permissions and the free space."
+            ) from error
+
+    def close(self) -> None:
+        """No more shards will come."""
+        self._closed.set()
+
+    def move_into(self, partial: Path) -> dict[str, disk.FileDigest]:
+        """Wait for every shard, and move them all."""
+        while True:
+            closed = self._closed.is_set()
+            disk.refresh(self.folder)
+            names = os.listdir(self.folder) if self.folder.is_dir() else []
+            found = {int(match[1]): match for match in map(_FINISHED.fullmatch, names) if match}
+            if not (missing := set(range(self._count)) - found.keys()):
+                break
+            if closed:
+                raise CheckpointError(
+                    f"The shard of rank {min(missing)} did not arrive in {self.folder.parent}, so "
+                    "nothing was saved. Use a folder that every machine shares."
+                )
+            self._closed.wait(_POLL_SECONDS)
+        digests = {}
+        for number, match in sorted(found.items()):
+            (self.folder / match[0]).rename(partial / manifest.shard_file(number))
+            digests[manifest.shard_file(number)] = disk.FileDigest(int(match[2]), match[3])
+        return digests
+
+    def discard(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
 class Shards:
     """A checkpoint's sharded tensors, none of which is read yet.
 
@@ -65,7 +138,7 @@ class Shards:
         self.models: dict[str, dict[str, HostTensor]] = {}
         if self.count:
             with disk.reading(folder / manifest.NAME):
-                self._understand(expect(listed.shards, dict, "'shards'"))
+                self._open(expect(listed.shards, _SCHEMA, "'shards'"))
 
     def verify(self, numbers: Iterable[int]) -> None:
         """Check these files' checksums, and that each holds exactly its own rows."""
@@ -82,22 +155,20 @@ class Shards:
                 if found != wanted:
                     raise ValueError(f"it does not hold the slices that {manifest.NAME} lists")
 
-    def _understand(self, fields: dict[str, Any]) -> None:
+    def _open(self, fields: dict[str, Any]) -> None:
         folder = self._folder
         opened = functools.cache(lambda n: disk.open_lazily(folder / manifest.shard_file(n)))
-        for name, entry in expect(fields.get("tensors"), dict, "the sharded 'tensors'").items():
-            dtype = expect(expect(entry, dict, name).get("dtype"), str, f"the dtype of {name}")
-            shape = tuple(expect_sizes(entry.get("shape"), f"the shape of {name}"))
-            (step,) = expect_sizes([entry.get("rows")], f"the rows of {name}")
-            if dtype not in DTYPES or not shape or not step or step * self.count < shape[0]:
+        for name, entry in fields["tensors"].items():
+            dtype, shape, step = entry["dtype"], tuple(entry["shape"]), entry["rows"]
+            valid = dtype in DTYPES and shape and 0 < step < 1 << 63
+            if not valid or step * self.count < shape[0]:
                 raise ValueError(f"its shards cannot add up to {name!r}")
             read = functools.partial(_read, opened, name, dtype, shape, step)
             self.tensors[name], self._steps[name] = LazyTensor(dtype, shape, read), step
-        for model, keys in expect(fields.get("models"), dict, "the sharded 'models'").items():
-            names = [expect(name, str, model) for name in expect(keys, dict, model).values()]
-            if not self.tensors.keys() >= set(names):
+        for model, names in fields["models"].items():
+            if not self.tensors.keys() >= set(names.values()):
                 raise ValueError(f"model {model!r} refers to a tensor that no shard holds")
-            self.models[model] = {key: self.tensors[name] for key, name in keys.items()}
+            self.models[model] = {key: self.tensors[name] for key, name in names.items()}
 
 
 def _read(

@@ -4,49 +4,55 @@ from __future__ import annotations
 
 import logging
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from xaccel.checkpoints.files import bulk, commits, disk, manifest, shards
-from xaccel.checkpoints.files.history import HistoryWriter
-from xaccel.checkpoints.files.staging import Staging
+from xaccel.checkpoints.files import commits, disk, history, manifest, rank_file, shards
 from xaccel.errors import CheckpointError, DivergedError
-from xaccel.storage import codec, tensor_files, trees
-from xaccel.storage.slices import HostSlice
+from xaccel.storage import codec, stored, tensor_files, trees
 from xaccel.storage.strict_json import expect
-from xaccel.storage.tensors import HostTensor
+from xaccel.storage.tensors import HostSlice, HostTensor
+from xaccel.storage.validation import malformed, validate
+
+# The two lists that grow, with the run and with the rank count, have files of their own.
+_HISTORY_KEYS = ("objects", stored.RUN_STATE, "history")
+_RANKS_KEYS = ("ranks",)
+_LIST_FILES = {manifest.HISTORY_FILE: _HISTORY_KEYS, manifest.RANKS_FILE: _RANKS_KEYS}
 
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
     """What a checkpoint holds: each model's tensors, and a tree of all other state.
 
-    `trained` names, as (model, key), the tensors that must be finite. It is not stored. Buffers
-    do not belong in it, since an attention mask may rightly hold -inf. `finite` has the
-    tensors in `state` that must be, by the words that name them in an error.
-
-    `rank_count` is set if `read` took the ranks' states from a file of their own. It says how many
-    were saved, since the state's `ranks` may then hold only one. `read_from` is the folder that
-    `read` was given.
-
-    A snapshot that is to be written has a `shard_count` if it holds slices. That many ranks each
-    write theirs to `staging`.
+    Attributes:
+        finite: for `write`, the tensors that must be finite, by their names in an error. Buffers do
+            not belong here, since an attention mask may rightly hold -inf.
+        shard_count: for `write`, how many ranks hold slices. Each writes its own to `staging`.
+        rank_count: from `read`, the number of states in ranks.bin. `state` may hold only one.
+        read_from: the folder that `read` was given.
     """
 
     models: dict[str, dict[str, HostTensor]]
     state: dict[str, Any]
-    trained: frozenset[tuple[str, str]] = frozenset()
     finite: dict[str, HostTensor] = field(default_factory=dict)
-    rank_count: int | None = None
     shard_count: int = 0
-    staging: Staging | None = None
+    staging: shards.Staging | None = None
+    rank_count: int | None = None
     read_from: Path | None = None
 
     @property
     def world_size(self) -> int:
         """How many ranks saved it."""
         return self.rank_count or len(self.state["ranks"])
+
+    def validated(self) -> stored.SavedState:
+        """Return `state`, once it has been checked against its declared types."""
+        validate(self.state, stored.SavedState, "state")
+        if not self.state["ranks"] or self.state["models"].keys() != self.models.keys():
+            raise malformed("it lists no rank, or other models than it has")
+        return cast(stored.SavedState, self.state)
 
     def slices(self) -> dict[str, HostSlice]:
         optimizers = self.state.get("optimizers", {}) if self.shard_count else {}
@@ -61,37 +67,48 @@ def write_shard(snapshot: Snapshot, number: int) -> None:
 
 
 def write(
-    directory: str | os.PathLike[str], snapshot: Snapshot, history: HistoryWriter | None = None
+    directory: str | os.PathLike[str],
+    snapshot: Snapshot,
+    history_writer: history.HistoryWriter | None = None,
 ) -> None:
     """Commit `snapshot` whole to a new folder, an empty one, or one that holds a checkpoint."""
     folder = Path(os.path.realpath(directory))
     _check_models(snapshot, folder, slices=False)
-    tensors: dict[str, HostTensor] = {}
-    plain, long_lists = bulk.detach(dict(snapshot.state))
-    slices = snapshot.slices()
+    state, slices = dict(snapshot.state), snapshot.slices()
     names = {id(each): codec.Sharded(name) for name, each in slices.items()}
     if slices:
-        plain["optimizers"] = trees.map_tensors(plain["optimizers"], lambda t: names.get(id(t), t))
-    state = codec.encode(plain, tensors)
+        state["optimizers"] = trees.map_tensors(state["optimizers"], lambda t: names.get(id(t), t))
     models = _model_files(list(snapshot.models))
-    contents = {
-        file: {key: each for key, each in snapshot.models[name].items() if id(each) not in names}
+    contents: dict[str, Iterable[bytes | memoryview]] = {
+        file: tensor_files.serialize(
+            {key: each for key, each in snapshot.models[name].items() if id(each) not in names}
+        )
         for name, file in models.items()
     }
-    contents[manifest.STATE_FILE] = tensors
+    saved_history, ranks = _get(state, _HISTORY_KEYS), _get(state, _RANKS_KEYS)
+    if isinstance(saved_history, history.SavedHistory):
+        state = _replaced(state, _HISTORY_KEYS, [])
+    if type(ranks) is list and ranks:
+        state = _replaced(state, _RANKS_KEYS, [])
+        contents[manifest.RANKS_FILE] = rank_file.serialize(ranks)
+    tensors: dict[str, HostTensor] = {}
+    encoded = codec.encode(state, tensors)
+    contents[manifest.STATE_FILE] = tensor_files.serialize(tensors)
     try:
         commits.make_folders(folder.parent)
         with commits.claimed(folder):
             _check_replaceable(folder)
             with commits.replacing(folder) as partial:
                 digests = {
-                    file: disk.create(partial / file, tensor_files.serialize(content))
-                    for file, content in contents.items()
+                    name: disk.write(partial / name, data) for name, data in contents.items()
                 }
-                digests.update(bulk.write(long_lists, partial, folder, history))
-                digests.update(snapshot.staging.move_into(partial) if snapshot.staging else {})
+                if isinstance(saved_history, history.SavedHistory):
+                    writer = history_writer or saved_history.writer
+                    digests[manifest.HISTORY_FILE] = writer.write(saved_history, partial, folder)
+                if snapshot.staging:
+                    digests.update(snapshot.staging.move_into(partial))
                 sharded = shards.describe(slices, snapshot.models)
-                manifest.save(partial, manifest.Manifest(digests, models, state, sharded))
+                manifest.save(partial, manifest.Manifest(digests, models, encoded, sharded))
                 _check_replaceable(folder)  # a file may have been put there during a long save
     except OSError as error:
         raise CheckpointError(
@@ -113,9 +130,11 @@ def read(
 ) -> Snapshot:
     """Return the snapshot in a folder, once every byte of it has been checked.
 
-    With `rank`, of the states in a file of ranks it holds only the one that falls to that rank.
-    Sharded tensors, and `lazily` all of them, stay on the disk until their rows are asked for.
-    The `readers` then each check a share of those files, and must compare their outcomes.
+    Args:
+        rank: read only this rank's state from ranks.bin.
+        readers: how many ranks read the folder. Each checks a share of the files that stay on the
+            disk, so the ranks must compare their outcomes.
+        lazily: leave every tensor on the disk until its rows are asked for, as a sharded one is.
     """
     asked = Path(directory)
     with disk.reading(asked):
@@ -141,7 +160,15 @@ def read(
     with disk.reading(folder / manifest.NAME):
         state = codec.decode(listed.state, {**sharded.tensors, **tensors[manifest.STATE_FILE]})
         state = expect(state, dict, "'state'")
-    state, rank_count = bulk.attach(state, folder, listed, rank)
+        for name, keys in _LIST_FILES.items():
+            if name in listed.digests and type(_get(state, keys)) is not list:
+                raise ValueError(f"its state has no place for what {name} holds")
+    if digest := listed.digests.get(manifest.HISTORY_FILE):
+        entries = history.read(folder / manifest.HISTORY_FILE, digest)
+        state = _replaced(state, _HISTORY_KEYS, entries)
+    rank_count = None
+    if digest := listed.digests.get(manifest.RANKS_FILE):
+        state["ranks"], rank_count = rank_file.read(folder / manifest.RANKS_FILE, digest, rank)
     models = {
         name: {**sharded.models.get(name, {}), **tensors[file]}
         for name, file in listed.models.items()
@@ -158,7 +185,7 @@ def is_checkpoint(directory: str | os.PathLike[str]) -> bool:
 
 
 def is_absent(directory: str | os.PathLike[str]) -> bool:
-    """Return whether nothing is there: no file, and no save that a kill set aside."""
+    """Return whether nothing is there: no file, and no checkpoint under a hidden name."""
     with disk.reading(Path(directory)):
         return commits.is_vacant(commits.current(Path(directory)))
 
@@ -190,7 +217,7 @@ def _check_replaceable(folder: Path) -> None:
 
 
 def _check_models(snapshot: Snapshot, folder: Path, *, slices: bool) -> None:
-    """Of the values, check either the `slices` or the rest."""
+    """Check every key, and that either this rank's `slices` or the whole tensors are finite."""
     for name, tensors in snapshot.models.items():
         if not isinstance(name, str):
             raise CheckpointError(f"Cannot save model {name!r}: its name must be a string.")
@@ -200,19 +227,12 @@ def _check_models(snapshot: Snapshot, folder: Path, *, slices: bool) -> None:
                 raise CheckpointError(f"Cannot save {what}: safetensors forbids that key.")
             if not isinstance(tensor, HostTensor):
                 raise CheckpointError(f"Cannot save {what}: it is not a tensor.")
-            if (name, key) in snapshot.trained and isinstance(tensor, HostSlice) == slices:
-                _require_finite(tensor, f"The weight {what}", folder)
     for what, tensor in snapshot.finite.items():
-        if isinstance(tensor, HostSlice) == slices:
-            _require_finite(tensor, what, folder)
-
-
-def _require_finite(tensor: HostTensor, what: str, folder: Path) -> None:
-    if not tensor.is_finite():
-        raise DivergedError(
-            f"{what} is not finite, so nothing was saved to {folder}. "
-            "Continue from an earlier checkpoint, with a lower learning rate or clipping."
-        )
+        if isinstance(tensor, HostSlice) == slices and not tensor.is_finite():
+            raise DivergedError(
+                f"{what} is not finite, so nothing was saved to {folder}. "
+                "Continue from an earlier checkpoint, with a lower learning rate or clipping."
+            )
 
 
 def _model_files(names: list[str]) -> dict[str, str]:
@@ -223,3 +243,14 @@ def _model_files(names: list[str]) -> dict[str, str]:
         else f"model-{index}.safetensors"
         for index, name in enumerate(names)
     }
+
+
+def _get(tree: Any, keys: tuple[str, ...]) -> object:
+    for key in keys:
+        tree = tree.get(key) if isinstance(tree, dict) else None
+    return tree
+
+
+def _replaced(tree: dict[str, Any], keys: tuple[str, ...], value: object) -> dict[str, Any]:
+    key, rest = keys[0], keys[1:]
+    return {**tree, key: _replaced(tree[key], rest, value) if rest else value}

@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import shutil
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -14,7 +15,6 @@ from xaccel.checkpoints.files import (
     Snapshot,
     disk,
     history,
-    rank_states,
     read,
     write,
 )
@@ -47,8 +47,9 @@ def saved(folder):
     return [int(x["sum"][-1]) for x in read(folder).state["objects"]["progress"]["history"]]
 
 
-def version(folder):
-    return json.loads((folder / "manifest.json").read_text())["version"]
+def listed(folder):
+    fields = json.loads((folder / "manifest.json").read_text())
+    return fields["version"], fields["features"]
 
 
 def flip(path, place):
@@ -60,12 +61,36 @@ def flip(path, place):
     os.utime(path, (1, 1))  # the file system's clock may not have ticked since the save
 
 
+@pytest.mark.parametrize("length", [0, 1, 128, 129])
+def test_a_history_of_any_length_and_one_rank_have_their_files(tmp_path, length):
+    write(tmp_path, Snapshot({}, {**Run(length).snapshot().state, "ranks": [{"rank": 0}]}))
+    assert listed(tmp_path) == (2, ["history", "ranks"])
+    assert (saved(tmp_path), read(tmp_path).state["ranks"]) == (list(range(length)), [{"rank": 0}])
+
+
+def test_a_checkpoint_that_needs_no_feature_is_format_2_too(tmp_path, snapshot):
+    write(tmp_path, snapshot(1))
+    assert listed(tmp_path) == (2, [])
+
+
 @pytest.mark.parametrize(
-    ("length", "numbers", "expected"), [(128, 4, 1), (129, 4, 2), (2, 1 << 16, 1), (3, 1 << 16, 2)]
+    ("length", "numbers", "short"),
+    [(128, 4, True), (129, 4, False), (2, 1 << 16, True), (3, 1 << 16, False)],
 )
-def test_only_a_long_history_needs_format_2(tmp_path, length, numbers, expected):
-    write(tmp_path / "a", Run(length, numbers).snapshot())
-    assert (version(tmp_path / "a"), saved(tmp_path / "a")) == (expected, list(range(length)))
+def test_only_a_long_history_is_linked(tmp_path, length, numbers, short):
+    run = Run(length, numbers)
+    with CheckpointFolder(tmp_path, None) as run_folder:
+        first, _, third = (run_folder.add(run.snapshot(), n) for n in range(3))
+    assert (first / "history.bin").samefile(third / "history.bin") != short
+
+
+def test_a_change_to_an_entry_of_a_short_history_reaches_only_later_saves(tmp_path):
+    run = Run(2)
+    before = run.snapshot()
+    run.items[0] += 7
+    write(tmp_path / "before", before)
+    write(tmp_path / "after", run.snapshot())
+    assert (saved(tmp_path / "before"), saved(tmp_path / "after")) == ([0, 1], [7, 1])
 
 
 @pytest.mark.parametrize("target", [1, 2, 3, None, "one folder", "new folders"])
@@ -154,13 +179,23 @@ def test_a_file_system_without_links_gets_copies_and_one_notice(tmp_path, monkey
 
 
 def with_ranks(count):
-    return Snapshot({}, {"ranks": rank_states([pack({"rank": n}) for n in range(count)])})
+    return Snapshot({}, {"ranks": [pack({"rank": n}) for n in range(count)]})
+
+
+def test_writing_one_ranks_large_state_makes_no_copy(tmp_path):
+    array = np.arange(1 << 20)
+    tracemalloc.start()
+    try:
+        write(tmp_path, Snapshot({}, {"ranks": [{"buffer": array}]}))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < array.nbytes / 8
+    np.testing.assert_array_equal(read(tmp_path, 0).state["ranks"][0]["buffer"], array)
 
 
 def test_a_rank_decodes_only_its_own_state(tmp_path, monkeypatch):
-    write(tmp_path / "few", with_ranks(16))
     write(tmp_path / "many", with_ranks(1024))
-    assert (version(tmp_path / "few"), version(tmp_path / "many")) == (1, 2)
     assert (tmp_path / "many" / "manifest.json").stat().st_size < 500
     assert read(tmp_path / "many").state["ranks"] == [{"rank": n} for n in range(1024)]
     calls, decode = [], codec.decode

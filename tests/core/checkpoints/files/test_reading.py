@@ -119,6 +119,7 @@ def test_a_deep_manifest_is_refused_even_with_the_right_checksum(folder, text):
 def test_a_wrong_value_anywhere_in_the_manifest_is_a_checkpoint_error(folder, snapshot, forge):
     saved = snapshot(1)
     saved.state["all"] = [2**60, np.inf, b"a", {(1,)}, deque(maxlen=2), np.array(["a"]), np.int8(1)]
+    saved.state["ranks"] = [{}]  # So that `features` is not empty, as one of the wrong values is.
     write(folder, saved)
     good = (folder / "manifest.json").read_text()
     for place in places(json.loads(good)):

@@ -1,4 +1,8 @@
-"""A saved model that holds only the tensors in which it differs from another, its base."""
+"""A model's weights in a checkpoint that has been read.
+
+A weight average is saved with only the tensors in which it differs from its base, the model. To
+load it as a model, the base's other tensors are filled in.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +11,22 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from xaccel.checkpoints.files.snapshots import Snapshot
-from xaccel.storage.slices import LazyTensor
-from xaccel.storage.tensors import HostTensor
+from xaccel.checkpoints.files import Snapshot
+from xaccel.errors import ConfigError
+from xaccel.storage import HostTensor, LazyTensor, stored
 from xaccel.storage.validation import malformed
 
 _HALVES = ("float16", "bfloat16")
+
+
+def weights_of(snapshot: Snapshot, name: str | None) -> tuple[str, dict[str, HostTensor]]:
+    """A saved model's name and tensors. By default it is `model`, or else the only one."""
+    names = list(snapshot.validated()["models"])
+    name = name or (names[0] if len(names) == 1 else stored.MODEL)
+    if name not in names:
+        held = ", ".join(map(repr, names)) or "none"
+        raise ConfigError(f"The checkpoint has no model called {name!r}. Its models: {held}.")
+    return name, with_whole_models(snapshot, [name]).models[name]
 
 
 def with_whole_models(snapshot: Snapshot, names: Iterable[str]) -> Snapshot:
@@ -29,7 +43,7 @@ def with_whole_models(snapshot: Snapshot, names: Iterable[str]) -> Snapshot:
 
 
 def _rounded(tensor: HostTensor, dtype: str) -> HostTensor:
-    """A float32 tensor as the nearest in half precision, as a device rounds it."""
+    """Round a float32 tensor to the nearest half-precision `dtype`, as a device does."""
     if isinstance(tensor, LazyTensor) and tensor.dtype == "float32" and dtype in _HALVES:
         return LazyTensor(
             dtype, tensor.shape, lambda *span: _rounded(tensor.rows(*span), dtype).array
