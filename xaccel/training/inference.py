@@ -38,11 +38,11 @@ def evaluate(
         for batch, cursor in loader.full_pass("evaluate"):
             rows, samples, _ = sizing.measure(batch, cursor)
             if rows:
-                metrics = engine.evaluate(batch, rows)
-                sizing.review([metrics])
-                metrics.record(metrics)
+                outputs = engine.evaluate(batch, rows)
+                sizing.review([outputs])
+                metrics.record(outputs)
                 if stateful.tallies:
-                    metrics.observe([metrics])
+                    metrics.observe([outputs])
                 metrics.totals.samples += samples
             else:
                 engine.skip_batch()
