@@ -3,12 +3,14 @@
     python runs.py write FOLDER NAME...       stop each mid-epoch, and save it in FOLDER/NAME
     python runs.py continue FOLDER NAME...    finish each, and compare it with the unbroken run
 
-It uses released names only, and a run must not change once its fixture is committed.
+It uses released names only, and a run must not change once its fixture is committed. A run may
+save into the folder that it continues from, so give `continue` a copy.
 """
 
 import json
 import random
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -226,11 +228,141 @@ class OwnLoop:
         assert self.updates.count == STOP
 
 
+class TwoLayers(Run):
+    """What the runs below share. Each differs in `make_runner`, or in how it saves."""
+
+    def __init__(self, backend, name):
+        import torch
+
+        self.backend, self.model = backend, torch.nn.Sequential(torch_model(), torch.nn.Tanh())
+        self.model.append(torch.nn.Linear(2, 2))
+        self.model[2].load_state_dict({"weight": torch.from_numpy(Y[:2]), "bias": torch.zeros(2)})
+        self.loader = LOADERS["shuffled"](backend)
+        self.valid = backend.loader((X, Y), global_batch_size=12)
+        self.runner = self.make_runner()
+
+    def make_runner(self, **options):
+        optimizer = self.backend.optimizers.create("adamw", self.model, lr=0.01)
+        return self.backend.runner(self.model, optimizer, noisy_step, progress=False, **options)
+
+    def weights(self):
+        return [self.backend.to_numpy(parameter) for parameter in self.model.parameters()]
+
+
+class Averaged(TwoLayers):
+    def make_runner(self):
+        self.ema = xaccel.callbacks.EMA(0.9)
+        return super().make_runner(callbacks=[self.ema])
+
+    def weights(self):
+        trained = super().weights()
+        with self.ema.applied():
+            return [*trained, *super().weights()]
+
+
+class Sharded(Averaged):
+    def make_runner(self):
+        self.backend.shard(self.model)
+        return super().make_runner()
+
+
+class PhasesAndLog(TwoLayers):
+    """The log's last records cover updates from both sides of the checkpoint."""
+
+    def make_runner(self):
+        create, self.records = self.backend.optimizers.create, []
+        phases = [
+            xaccel.Phase("first", create("adam", self.model[0], lr=0.01), noisy_step),
+            xaccel.Phase("last", create("adam", self.model[2], lr=0.01), noisy_step, every=3),
+        ]
+        log = xaccel.callbacks.Log(self.records.append, every=5)
+        return self.backend.runner(self.model, phases=phases, callbacks=[log], progress=False)
+
+    def finish(self):
+        finished = super().finish()
+        late = [each for each in self.records if "recent_loss" in each and each["updates"] > STOP]
+        return [*finished, [[each["recent_loss"], each["metrics"]["last/loss"]] for each in late]]
+
+
+class ResumedByFit(TwoLayers):
+    """Its fixture is a run's folder, which `fit(checkpoints=...)` wrote and continues."""
+
+    folder, stop, until = None, STOP, 6 * EPOCHS
+    evaluate_every = 6
+
+    def make_runner(self):
+        self.updates_here = 0
+        return super().make_runner(callbacks=[self])
+
+    def on_update(self, runner):
+        self.updates_here += 1
+
+    def checkpoints(self, folder):
+        return xaccel.Checkpoints(folder, keep=1)
+
+    def fit(self, folder, updates):
+        options = {"evaluate_every": self.evaluate_every, "checkpoints": self.checkpoints(folder)}
+        return self.runner.fit(self.loader, self.valid, updates=updates, **options)
+
+    def finish(self):
+        with tempfile.TemporaryDirectory() as empty:
+            history = self.fit(self.folder or empty, self.until)
+            assert self.updates_here == self.until - (self.stop if self.folder else 0)
+            losses = [[result.loss, result.valid.loss, result.samples] for result in history]
+            return [*self.weights(), losses, *self.kept_in(Path(self.folder or empty))]
+
+    def kept_in(self, folder):
+        return []
+
+    def stop_and_save(self, folder):
+        self.fit(folder, self.stop)
+
+    def load(self, folder):
+        self.folder = folder
+
+
+class LongHistory(ResumedByFit):
+    """With over 128 results, the history has a file of its own."""
+
+    stop, until, evaluate_every = 134, 144, 1
+
+
+class Best(ResumedByFit):
+    """The best is the highest loss, the first, which stays only if its saved score is read."""
+
+    def checkpoints(self, folder):
+        return xaccel.Checkpoints(folder, keep=1, best="loss", mode="max")
+
+    def kept_in(self, folder):
+        self.runner.load(folder / "best")
+        assert self.runner.updates == 6
+        return self.weights()
+
+
+class WithoutFrozenWeights(ResumedByFit):
+    def make_runner(self):
+        self.model[0].requires_grad_(False)
+        return super().make_runner()
+
+    def checkpoints(self, folder):
+        return xaccel.Checkpoints(folder, keep=1, frozen=False)
+
+
+KINDS = {
+    "own-loop": OwnLoop,
+    "ema": Averaged,
+    "two-ranks-sharded": Sharded,
+    "phases-and-log": PhasesAndLog,
+    "long-history": LongHistory,
+    "best": Best,
+    "without-frozen-weights": WithoutFrozenWeights,
+}
+
+
 def start(name):
     backend = xaccel.get_backend()
     backend.seed(0)
-    kind = KerasRun if name.startswith("keras") else OwnLoop if name == "own-loop" else TorchRun
-    return kind(backend, name)
+    return KINDS.get(name, KerasRun if name.startswith("keras") else TorchRun)(backend, name)
 
 
 def flat(arrays):
