@@ -145,10 +145,10 @@ def long_run(side: int, epochs: int, evaluations: int) -> None:
             seconds.append(time.thread_time())
             written.append(io_bytes("wchar"))
 
-    def measured(checkpoint: Any) -> Any:
+    def measured(checkpoint: Any, **options: Any) -> Any:
         if len(written) in shown:
             tracemalloc.start()
-        snapshot = capture(checkpoint)
+        snapshot = capture(checkpoint, **options)
         copied.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         return snapshot

@@ -50,7 +50,7 @@ def expect(value: Any, schema: Any, what: str) -> Any:
     - `{"size": int, ...}`, for an object that has at least these fields;
     - `{str: schema}`, for an object with any keys, all of whose values fit that schema.
     """
-    kind = list if schema is SIZES else dict if isinstance(schema, dict) else schema
+    kind: Any = list if schema is SIZES else dict if isinstance(schema, dict) else schema
     if type(value) is not kind:
         raise ValueError(f"{what} must be of type {kind.__name__}, not {reprlib.repr(value)}")
     if schema is SIZES:
