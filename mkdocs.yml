@@ -50,6 +50,7 @@ nav:
       - simulator.md
   - Reference:
       - reference.md
+      - glossary.md
       - checkpoint-format.md
       - performance.md
       - compatibility.md

@@ -76,10 +76,10 @@ def rows(backend: Any, rounds: int) -> Iterator[Row]:
 
     def accumulate() -> None:
         for start in range(0, len(masked), 4):
-            window = masked[start : start + 4]
-            count = sum((labels != -100).sum() for _, labels in window)
+            update = masked[start : start + 4]
+            count = sum((labels != -100).sum() for _, labels in update)
             optimizer.zero_grad()
-            for batch, labels in window:
+            for batch, labels in update:
                 (cross_entropy(theirs(batch), labels, reduction="sum") / count).backward()
             optimizer.step()
 

@@ -21,11 +21,11 @@ import numpy as np
 
 import xaccel
 from xaccel.checkpoints import files
-from xaccel.checkpoints.contents import RunCheckpoint
 from xaccel.distributed.collectives import reduce
 from xaccel.distributed.connections import tcp_transport
 from xaccel.launch.layout import free_port
 from xaccel.plugin import Cluster, Ranks, Transport, host_ranks
+from xaccel.training.run_checkpoint import RunCheckpoint
 from xaccel.training.totals import Totals
 
 

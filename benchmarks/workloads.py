@@ -33,7 +33,7 @@ def by_hand(
     batches: Callable[[], Iterable[Any]],
     backward: Callable[[torch.Tensor], object] = torch.Tensor.backward,
 ) -> Epoch:
-    """The bare loop. It keeps no figures at all, which xaccel does."""
+    """The bare loop. It keeps no loss or metrics, which xaccel does."""
 
     def epoch() -> None:
         for x, y in batches():

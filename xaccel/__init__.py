@@ -19,19 +19,19 @@ from xaccel.errors import (
 if TYPE_CHECKING:
     from xaccel import callbacks, data, schedules
     from xaccel.backend import Backend
-    from xaccel.callbacks.callback import Callback
-    from xaccel.callbacks.checkpointing import Checkpoints
     from xaccel.contract.capabilities import Capabilities
     from xaccel.contract.metrics import Mean, Sum
+    from xaccel.contract.results import EpochResult
+    from xaccel.events import Callback
     from xaccel.launch.spawning import spawn
     from xaccel.loading.sampler import ShardedSampler
     from xaccel.optim.factory import OptimizerFactory
     from xaccel.optim.scaler import LossScaler
     from xaccel.registry.selection import get_backend, list_backends
     from xaccel.registry.specs import BackendSpec, hookimpl
+    from xaccel.training.checkpointer import Checkpoints
     from xaccel.training.phases import Phase
     from xaccel.training.runner import EpochRunner
-    from xaccel.training.totals import EpochResult
 
 __all__ = [
     "Backend",
@@ -65,15 +65,15 @@ __all__ = [
 # Names load at their first use, so that importing one part does not import them all.
 _HOMES = {
     "backend": "Backend",
-    "callbacks.callback": "Callback",
+    "events": "Callback",
     "contract.capabilities": "Capabilities",
-    "callbacks.checkpointing": "Checkpoints",
+    "training.checkpointer": "Checkpoints",
     "launch.spawning": "spawn",
     "optim.factory": "OptimizerFactory",
     "contract.metrics": "Mean Sum",
     "training.phases": "Phase",
     "training.runner": "EpochRunner",
-    "training.totals": "EpochResult",
+    "contract.results": "EpochResult",
     "loading.sampler": "ShardedSampler",
     "optim.scaler": "LossScaler",
     "registry.selection": "get_backend list_backends",

@@ -5,7 +5,14 @@ from xaccel.checkpoints.transfer import open_weights
 from xaccel.contract import tree
 from xaccel.contract.arithmetic import Arithmetic, Probabilities
 from xaccel.contract.averaging import Averaging
-from xaccel.contract.engine import Engine, WindowItem
+from xaccel.contract.engine import (
+    Engine,
+    LaterUpdate,
+    MicroBatch,
+    Update,
+    UpdateInterrupted,
+    UpdateResult,
+)
 from xaccel.contract.loader_view import LoaderView
 from xaccel.contract.metrics import Average, Metrics, MetricValue, Observation
 from xaccel.contract.profiling import DeviceProfiler, mark
@@ -73,11 +80,13 @@ __all__ = [
     "Group",
     "HostSlice",
     "HostTensor",
+    "LaterUpdate",
     "LazyTensor",
     "LoaderView",
     "Mesh",
     "MetricValue",
     "Metrics",
+    "MicroBatch",
     "Model",
     "ModuleOutput",
     "Objective",
@@ -96,9 +105,11 @@ __all__ = [
     "Step",
     "Tensor",
     "Transport",
+    "Update",
+    "UpdateInterrupted",
+    "UpdateResult",
     "Variable",
     "Weights",
-    "WindowItem",
     "choice",
     "clip_factor",
     "collective_timeout",

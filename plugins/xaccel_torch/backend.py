@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -25,6 +26,7 @@ from xaccel.plugin import (
     wrong_framework,
 )
 from xaccel_torch import shards, tensors
+from xaccel_torch.device import TorchDevice
 from xaccel_torch.generators import DeviceRandom, HostRandom
 from xaccel_torch.loading import workers as worker_pool
 from xaccel_torch.loading.data_loader import DataLoaderView
@@ -42,42 +44,24 @@ from xaccel_torch.screening import fingerprints, suspects
 from xaccel_torch.sharding import empty, setup
 from xaccel_torch.training.averaging import TorchAveraging
 from xaccel_torch.training.scaler import TorchScaler
-from xaccel_torch.weights import TorchWeights, weights_of
 
 _STORED_GENERATOR = "torch"  # Checkpoints hold this name, so it must never change.
 
 
-class TorchBackend(xaccel.Backend):
+class TorchBackend(TorchDevice):
     """A torch device. To add one, subclass this and set `device_type`.
 
     It drives the device through `torch.<device_type>`, and uses `set_device`, `is_bf16_supported`,
     streams and memory statistics only if that module has them.
 
     Attributes:
-        device_type: as in `torch.device`.
-        collectives: the name of its torch.distributed backend, if it has one.
-        compiler: the name of its torch.compile backend, if it has one.
-        has_float64: whether it computes in float64.
-        fused_optimizers: those whose fused kernel in torch.optim is known to be right on it.
-        fused_dtypes: the dtypes of weights for which that holds.
-        option_defaults: the `options` that `get_backend` may set.
-        options: their values.
         optimizers_class: a subclass of `TorchOptimizers`, if the device has optimizers of its own.
     """
-
-    device_type: ClassVar[str]
-    collectives: ClassVar[str | None] = None
-    compiler: str | None = None
-    has_float64: ClassVar[bool] = False
-    fused_optimizers: frozenset[str] = frozenset()
-    fused_dtypes: frozenset[torch.dtype] = frozenset({torch.float32})
-    option_defaults: ClassVar[Mapping[str, Any]] = {}
 
     sampler_class = TorchSampler
     scaler_class = TorchScaler
     runner_class = TorchRunner
     optimizers_class: ClassVar[type[TorchOptimizers]] = TorchOptimizers
-    device: torch.device
 
     def __init__(self, request: Request) -> None:
         self.options = request.settle_options(self.option_defaults)
@@ -87,60 +71,17 @@ class TorchBackend(xaccel.Backend):
                 f"{request.cluster.world_size} processes. Start one, and use accumulate for a "
                 "larger batch."
             )
-        self.module: Any = getattr(torch, self.device_type)
+        self.module = getattr(torch, self.device_type)
         device = self.open_device(request)
         if device.type != "cpu":
             worker_pool.keep_inherited_garbage()
         capabilities, optimizers = self.detect_capabilities(), self.optimizers_class(self)
+        if self.compiler != "inductor" or capabilities.saturates:
+            lacks = capabilities.lacks | {"compile_update"}
+            capabilities = dataclasses.replace(capabilities, lacks=lacks)
         self.groups = Groups.join(request.cluster, self.collectives)
         super().__init__(request, device, capabilities, optimizers)
-        self._window_open = False
         self._side_stream: Any = None
-        self.has_prepared = False
-
-    # What a device may override.
-
-    def open_device(self, request: Request) -> torch.device:
-        """Make this process's device the current one, and apply `options`."""
-        cluster, count = request.cluster, self.module.device_count()
-        needed = max(cluster.local_rank + 1, cluster.local_world_size or 1)
-        if needed > count:
-            raise xaccel.ConfigError(
-                f"{request.name} needs {needed} devices on this machine, one for each process, "
-                f"but sees {count}. Start fewer processes, or make more devices visible."
-            )
-        if hasattr(self.module, "set_device"):
-            self.module.set_device(cluster.local_rank)
-        return torch.device(self.device_type, cluster.local_rank)
-
-    def detect_capabilities(self) -> xaccel.Capabilities:
-        """What the open device can do."""
-        return xaccel.Capabilities(
-            accelerator=True,
-            precisions=("fp32", "bf16", "fp16") if self.has_native_bf16() else ("fp32", "fp16"),
-            compiles=self.compiler is not None,
-            collectives=self.collectives is not None,
-        )
-
-    def has_native_bf16(self) -> bool:
-        """Whether the open device computes in bfloat16 without emulating it."""
-        # Most torch_npu releases take no argument.
-        return hasattr(self.module, "is_bf16_supported") and bool(self.module.is_bf16_supported())
-
-    def clear_overflow_flag(self) -> None:
-        """On a device that saturates: clear its flag, as an update's scaled gradients start."""
-
-    def read_overflow_flag(self) -> bool:
-        """On a device that saturates: whether anything overflowed since the flag was cleared."""
-        return False
-
-    def take_peak_memory(self) -> int | None:
-        """The most bytes allocated since the last call, if the device keeps count."""
-        if not hasattr(self.module, "max_memory_allocated"):
-            return None
-        peak = int(self.module.max_memory_allocated(self.device))
-        self.module.reset_peak_memory_stats(self.device)
-        return peak
 
     def empty_weights(self) -> contextlib.AbstractContextManager[Any]:
         return empty.empty_weights()
@@ -211,18 +152,8 @@ class TorchBackend(xaccel.Backend):
         if not torch.compiler.is_compiling():
             note_progress()
         if torch.is_grad_enabled():
-            self.open_window()
+            self.begin_gradients()
         return tensors.autocast(self.device_type, precision)
-
-    def open_window(self) -> None:
-        """Note that work on an update's gradients has begun, if that is news."""
-        if not self._window_open:
-            self._window_open = True
-            self.clear_overflow_flag()
-
-    def close_window(self) -> None:
-        """Note that the update was applied, skipped or abandoned."""
-        self._window_open = False
 
     # The core's hooks.
 
@@ -247,9 +178,6 @@ class TorchBackend(xaccel.Backend):
 
     def assign(self, parameter: Any, value: Any) -> None:
         shards.local(parameter).detach().copy_(shards.local(value))
-
-    def weights(self, model: object) -> TorchWeights | None:
-        return weights_of(model, self.device)
 
     def find_non_finite(self, tensors: list[torch.Tensor]) -> list[int]:
         return [n for n in suspects(tensors) if not self.to_host(tensors[n]).is_finite()]
@@ -280,7 +208,7 @@ class TorchBackend(xaccel.Backend):
         return self._gathers().share(array)
 
     def _gathers(self) -> Gathers:
-        return Gathers.current or Gathers(self.ranks, self.groups.device, self.device)
+        return Gathers.current or Gathers(self)
 
     def host_generators(self) -> dict[str, RandomSource]:
         return {_STORED_GENERATOR: HostRandom()}

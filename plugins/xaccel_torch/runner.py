@@ -1,51 +1,81 @@
-"""`TorchRunner`: chooses the engine for a model."""
+"""`TorchRunner`: puts an engine together, from the parts that suit the model and the ranks."""
 
 from __future__ import annotations
 
-from typing import Any, cast
+import inspect
+from typing import Any
+
+import torch
 
 import xaccel
 from xaccel.plugin import Engine, Recipe
-from xaccel_torch.parallel.reducer import Reducer
-from xaccel_torch.parallel.strategy import Strategy
+from xaccel_torch.device import TorchDevice
+from xaccel_torch.optimizers.state import move_state
+from xaccel_torch.parallel.sync import Replicated, Sharded
 from xaccel_torch.placement import sharding_of
-from xaccel_torch.training.engine import EngineHost, TorchEngine
+from xaccel_torch.training.engine import TorchEngine
+from xaccel_torch.training.gradients import Gradients
+from xaccel_torch.training.steps import ReplicatedSteps, Steps
 
 
 class TorchRunner(xaccel.EpochRunner):
-    def __init__(self, backend: xaccel.Backend, recipe: Recipe, **options: Any) -> None:
+    backend: TorchDevice
+
+    def __init__(self, backend: TorchDevice, recipe: Recipe, **options: Any) -> None:
         # By the ids of their optimizers. Phases that share those must share DDP too: a second one
         # would see the first's backward passes, and take parameters that it did not use for used.
-        self._strategies: dict[frozenset[int], Strategy] = {}
+        self._replicated: dict[frozenset[int], Replicated] = {}
+        weights = backend.weights(recipe.model)
+        assert weights is not None
+        self._weights, self._sharded = weights, sharding_of(weights.model)
         super().__init__(backend, recipe, **options)
-        for extra in (options["extras"] or {}).values():
-            if weights := cast(EngineHost, backend).weights(extra):
-                if sharding_of(weights.model) and not sharding_of(self._module()):
-                    raise xaccel.ConfigError(
-                        "A sharded extra needs a runner whose model is sharded too, or a rank "
-                        "without rows would leave the others waiting. Shard both, or neither."
-                    )
-                weights.move()
+        for extra in filter(None, map(backend.weights, (options["extras"] or {}).values())):
+            if sharding_of(extra.model) and not self._sharded:
+                raise xaccel.ConfigError(
+                    "A sharded extra needs a runner whose model is sharded too, or a rank "
+                    "without rows would leave the others waiting. Shard both, or neither."
+                )
+            extra.move()
 
     def make_engine(self, recipe: Recipe) -> Engine:
-        host = cast(EngineHost, self.backend)
-        if sharded := sharding_of(self._module()):
-            from xaccel_torch.sharding.engine import ShardedEngine  # FSDP is slow to import.
+        device, weights = self.backend, self._weights
+        _check_model(device, recipe.model)
+        weights.move()
+        for optimizer in recipe.optimizers:
+            _check_optimizer(optimizer)
+            move_state(optimizer, device.device)
+        if self._sharded:
+            from xaccel_torch.sharding.steps import ShardedSteps  # FSDP is slow to import.
 
-            return ShardedEngine(host, recipe, sharded)
-        if recipe.whole_update and host.compiler == "inductor" and not host.capabilities.saturates:
-            from xaccel_torch.whole_update.engine import WholeUpdateEngine  # So is the compiler.
+            # Scalars, and parameters that were added after sharding, are whole on every rank.
+            syncs = [Sharded(), Replicated(device, recipe, overlap=False)]
+            gradients = Gradients(device, recipe, syncs)
+            steps: Steps = ShardedSteps(device, weights, gradients, recipe, self._sharded)
+        elif device.mesh.data.size > 1:
+            key = frozenset(map(id, recipe.optimizers))
+            sync = self._replicated.setdefault(key, Replicated(device, recipe, overlap=True))
+            gradients = Gradients(device, recipe, [sync])
+            steps = ReplicatedSteps(device, weights, gradients, sync)
+        else:
+            gradients = Gradients(device, recipe, [])
+            steps = Steps(device, weights, gradients)
+        return TorchEngine(device, recipe, weights, gradients, steps)
 
-            return WholeUpdateEngine(host, recipe)
-        weights, key = host.weights(recipe.model), frozenset(map(id, recipe.optimizers))
-        assert weights is not None
-        if key not in self._strategies:
-            many = host.ranks.size > 1
-            self._strategies[key] = (
-                Reducer(host.groups, host.ranks, recipe, weights) if many else Strategy()
-            )
-        return TorchEngine(host, recipe, self._strategies[key])
 
-    def _module(self) -> Any:
-        weights = cast(EngineHost, self.backend).weights(self.model)
-        return weights and weights.model
+def _check_model(device: TorchDevice, model: torch.nn.Module) -> None:
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        raise xaccel.ConfigError("Give the runner your own model. prepare is for your own loop.")
+    doubles = device.has_float64 and torch.get_default_dtype() == torch.float64
+    if not doubles and any(p.dtype == torch.float64 for p in model.parameters()):
+        other = ", or torch.set_default_dtype(torch.float64)" if device.has_float64 else ""
+        raise xaccel.ConfigError(
+            f"The model is float64, but batches arrive as float32. Call model.float(){other}."
+        )
+
+
+def _check_optimizer(optimizer: torch.optim.Optimizer) -> None:
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise xaccel.ConfigError(
+            f"{type(optimizer).__name__} needs a closure, so it needs a loop of your own."
+        )

@@ -29,7 +29,7 @@ def simulated():
 def backend(simulated):
     backend = xaccel.get_backend()
     backend.seed(0)
-    backend.close_window()
+    backend.end_gradients()
     return backend
 
 

@@ -4,6 +4,7 @@ import copy
 import runpy
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -102,5 +103,22 @@ for unused in (0, 1):
     loader = backend.loader((torch.ones(10, 1), torch.ones(10, 1)), batch_size=1)
     backend.runner(model, optimizer, loss="mse", **options).train_epoch(loader)
     assert set(np.diff(syncs[1:])) == {1 + backend.capabilities.saturates}, syncs
+
+
+def peak_above_rest(rows):
+    """Rank 1's memory during an update in which the ranks share so many rows, in weights."""
+    model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(8)))
+    runner = backend.runner(model, backend.optimizers.create("sgd", model, lr=0.1), loss="mse")
+    loader = backend.loader((torch.ones(rows, 256), torch.ones(rows, 256)), global_batch_size=2)
+    runner.train_epoch(loader)
+    rest = backend.module.memory_allocated()
+    backend.take_peak_memory()
+    with mock.patch.object(backend, "take_peak_memory", return_value=None):
+        runner.train_epoch(loader)
+    return (backend.take_peak_memory() - rest) / (8 * 256 * 256 * 4)
+
+
+# A rank without rows holds its gradients, and no other copy of the weights.
+assert peak_above_rest(1) <= peak_above_rest(2) < 1.1
 for script in ("gathering.py", "collectives.py"):
     runpy.run_path(str(Path(__file__).parents[1] / "torch" / "scripts" / script))["main"]()

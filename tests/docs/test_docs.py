@@ -56,3 +56,10 @@ def test_the_readme_links_to_every_page_and_to_nothing_that_is_missing():
     links = set(re.findall(r"\]\(([\w./-]+)\)", PAGES[0].read_text()))
     assert [link for link in links if not (ROOT / link).exists()] == []
     assert {f"docs/{page.name}" for page in PAGES[1:]} - links == {"docs/index.md"}
+
+
+def test_the_architecture_names_only_files_that_exist():
+    paths = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text())
+    homes = [ROOT, ROOT / "xaccel", ROOT / "plugins", ROOT / "plugins/xaccel_torch"]
+    assert len(paths) > 40
+    assert [path for path in paths if not any((home / path).exists() for home in homes)] == []

@@ -72,7 +72,7 @@ def test_the_loss_is_blamed_when_no_module_is_at_fault():
         assert "in the step, outside any module" in found
 
 
-def test_without_a_scaler_spoilt_weights_get_a_way_to_find_the_module_and_no_guess():
+def test_without_a_scaler_bad_weights_get_a_way_to_find_the_module_and_no_guess():
     found = message(Apply(nan_backward), scaler=None)
     assert "loss_scaler(1, max_skips=1)" in found
     assert "the module '" not in found

@@ -12,7 +12,7 @@ from torch import nn
 
 import xaccel
 from xaccel import callbacks
-from xaccel_torch.training import update
+from xaccel_torch.training import stepping
 from xaccel_torch.training.engine import TorchEngine
 
 ONES = [torch.ones(2, 1)] * 4
@@ -160,15 +160,15 @@ def test_a_function_gets_what_json_lines_writes(make, tmp_path):
 
 
 def test_the_norm_is_computed_only_for_records(make, monkeypatch):
-    calls, real = [], update._norm
-    monkeypatch.setattr(update, "_norm", lambda gradients: calls.append(1) or real(gradients))
+    calls, real = [], stepping._norm
+    monkeypatch.setattr(stepping, "_norm", lambda gradients: calls.append(1) or real(gradients))
     make(callbacks.Log(id, every=4)).fit(ONES, epochs=2)
     assert len(calls) == 2
 
 
 def test_an_engine_that_cannot_give_the_norm_leaves_it_out(make, monkeypatch):
-    monkeypatch.delattr(TorchEngine, "want_grad_norm")
-    monkeypatch.delattr(TorchEngine, "take_grad_norm")
+    run = TorchEngine.update
+    monkeypatch.setattr(TorchEngine, "update", lambda *given: run(*given)._replace(grad_norm=None))
     records = []
     make(callbacks.Log(records.append, every=4)).train_epoch(ONES)
     assert ("grad_norm" in records[0], records[0]["recent_loss"]) == (False, -1.5)

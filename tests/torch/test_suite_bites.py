@@ -14,11 +14,12 @@ from xaccel_torch.devices.cpu import CpuBackend
 from xaccel_torch.loading.sampler import TorchSampler
 from xaccel_torch.optimizers.factory import TorchOptimizers
 from xaccel_torch.optimizers.state import parameters_of
-from xaccel_torch.parallel.strategy import Strategy
 from xaccel_torch.runner import TorchRunner
 from xaccel_torch.training.engine import TorchEngine
+from xaccel_torch.training.gradients import Gradients
 from xaccel_torch.training.scaler import TorchScaler
-from xaccel_torch.training.update import clear, update
+from xaccel_torch.training.stepping import step_optimizers
+from xaccel_torch.training.steps import Steps
 
 FAULTS = []
 
@@ -28,11 +29,13 @@ def fault(area, slot=None):
 
     def register(part):
         if slot == "engine":
-            runner = type(
-                "Runner",
-                (TorchRunner,),
-                {"make_engine": lambda s, r: part(s.backend, r, Strategy())},
-            )
+
+            def make_engine(runner, recipe):
+                device, gradients = runner.backend, Gradients(runner.backend, recipe, [])
+                weights = device.weights(recipe.model)
+                return part(device, recipe, weights, gradients, Steps(device, weights, gradients))
+
+            runner = type("Runner", (TorchRunner,), {"make_engine": make_engine})
             backend = type("Broken", (CpuBackend,), {"runner_class": runner})
         else:
             backend = type("Broken", (CpuBackend,), {slot: part}) if slot else part
@@ -42,10 +45,16 @@ def fault(area, slot=None):
     return register
 
 
+def clear(backend, parameters):
+    for parameter in parameters:
+        parameter.grad = None
+    backend.end_gradients()
+
+
 @fault("scaler", "scaler_class")
 class NoUnscale(TorchScaler):
     def apply(self, optimizers, gradients, clip_norm):
-        applied = update(self.backend.ranks, self.backend, optimizers, 1.0, clip_norm)
+        applied = step_optimizers(self.backend, optimizers, 1.0, clip_norm)
         clear(self.backend, parameters_of(optimizers))
         return applied
 
@@ -62,8 +71,7 @@ class ScheduleMovesOnASkip(TorchScaler):
 class OptimizersSkipSeparately(TorchScaler):
     def apply(self, optimizers, gradients, clip_norm):
         applied = [
-            update(self.backend.ranks, self.backend, [each], self.value, clip_norm)
-            for each in optimizers
+            step_optimizers(self.backend, [each], self.value, clip_norm) for each in optimizers
         ]
         clear(self.backend, parameters_of(optimizers))
         return all(applied)
@@ -77,17 +85,17 @@ class ClipsBeforeUnscaling(TorchScaler):
 
 @fault("runner", "engine")
 class MeanOfMeans(TorchEngine):
-    def __init__(self, backend, recipe, strategy):
-        super().__init__(backend, recipe, strategy)
-        figures = self._figures
+    def __init__(self, backend, recipe, *parts):
+        super().__init__(backend, recipe, *parts)
+        step = self._step
 
         def unweighted(*arguments):
-            found = figures(*arguments)
+            found = step(*arguments)
             if isinstance(found["loss"], xaccel.Mean):
                 found["loss"] = Average(found["loss"].total / found["loss"].count, 1)
             return found
 
-        self._figures = unweighted
+        self._step = unweighted
 
 
 @fault("processes", "engine")
@@ -99,23 +107,23 @@ class PaddedEvaluation(TorchEngine):
 
 @fault("runner", "engine")
 class EvaluatesWithDropout(TorchEngine):
-    def evaluating(self):
-        return torch.no_grad()
+    def mode(self, training):
+        return super().mode(True) if training else torch.no_grad()
 
 
 @fault("runner", "engine")
-class KeepsHalfAWindow(TorchEngine):
-    def discard(self):
+class KeepsHalfAnUpdate(TorchEngine):
+    def _discard(self):
         pass
 
-    def training(self):
-        return torch.enable_grad()
+    def mode(self, training):
+        return torch.enable_grad() if training else super().mode(False)
 
 
 @fault("precision", "engine")
 class IgnoresPrecision(TorchEngine):
-    def __init__(self, backend, recipe, strategy):
-        super().__init__(backend, dataclasses.replace(recipe, precision="fp32"), strategy)
+    def __init__(self, backend, recipe, *parts):
+        super().__init__(backend, dataclasses.replace(recipe, precision="fp32"), *parts)
 
 
 @fault("checkpoints", "optimizers_class")

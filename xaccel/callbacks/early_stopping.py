@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING
 
 from xaccel.arguments import positive, whole
-from xaccel.callbacks.callback import Callback
 from xaccel.callbacks.monitor import Monitor
+from xaccel.contract.results import EpochResult
 from xaccel.contract.types import Batch, State
 from xaccel.errors import ConfigError
+from xaccel.events import Callback, Runner
 from xaccel.storage.stored import SavedEarlyStopping
 from xaccel.storage.validation import validate
-
-if TYPE_CHECKING:
-    from xaccel.training.runner import EpochRunner
-    from xaccel.training.totals import EpochResult
 
 
 class EarlyStopping(Callback):
@@ -45,22 +41,22 @@ class EarlyStopping(Callback):
         self.best: float | None = None
         self._waited = 0
 
-    def check_fit(self, runner: EpochRunner, valid: Iterable[Batch] | None) -> None:
+    def check_fit(self, runner: Runner, valid: Iterable[Batch] | None) -> None:
         if valid is None:
             raise ConfigError("EarlyStopping watches validation metrics. Give fit a valid loader.")
-        self._monitor.check(runner._metric_names(valid))
+        self._monitor.check(runner.metric_names(valid))
 
     @contextlib.contextmanager
-    def during_fit(self, runner: EpochRunner) -> Iterator[None]:
-        if not runner.history:  # It may have watched another run.
+    def during_fit(self, runner: Runner) -> Iterator[None]:
+        if runner.last_result is None:  # It may have watched another run.
             self.best, self._waited = None, 0
         if self._waited >= self._patience:
             runner.backend.ranks.notice("This run has stopped early already, so it stays stopped.")
             runner.stop()
         yield
 
-    def on_evaluate(self, runner: EpochRunner, result: EpochResult) -> None:
-        if not any(period.valid is result for period in runner._history[-1:]):
+    def on_evaluate(self, runner: Runner, result: EpochResult) -> None:
+        if runner.last_result is None or runner.last_result.valid is not result:
             return  # An evaluation of your own, perhaps on other data.
         value = self._monitor.read(result)
         if self._monitor.improves(value, self.best, self._min_delta):

@@ -4,20 +4,15 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
 from xaccel.arguments import positive
-from xaccel.callbacks.callback import LoopCallback
 from xaccel.checkpoints.average import WeightAverage
 from xaccel.distributed.ranks import Ranks
 from xaccel.errors import ConfigError
-from xaccel.storage import stored
-
-if TYPE_CHECKING:
-    from xaccel.training.runner import EpochRunner
+from xaccel.events import Observer, Runner
 
 
-class EMA(LoopCallback):
+class EMA(Observer):
     """Keeps a moving average of the weights, which every evaluation and `predict` use.
 
     It starts at the weights. After each applied update, `average = decay * average + (1 - decay) *
@@ -45,10 +40,10 @@ class EMA(LoopCallback):
         """A scope in which the model holds the average. Its own weights come back afterwards."""
         return self._bound().applied()
 
-    def during_evaluation(self, runner: EpochRunner) -> contextlib.AbstractContextManager[None]:
+    def during_evaluation(self, runner: Runner) -> contextlib.AbstractContextManager[None]:
         return self.applied()
 
-    def _bind(self, runner: EpochRunner) -> None:
+    def attach(self, runner: Runner) -> None:
         backend, model = runner.backend, runner.model
         if self._average is None:
             self._average = WeightAverage(backend, model, backend.averaging(model), self._decay)
@@ -56,14 +51,14 @@ class EMA(LoopCallback):
             raise ConfigError("This EMA holds the average of another model. Make one for each.")
 
     @contextlib.contextmanager
-    def _during_training(self, runner: EpochRunner) -> Iterator[None]:
+    def during_training(self, runner: Runner) -> Iterator[None]:
         self._bound().begin_training()
         yield
 
-    def _before_update(self, runner: EpochRunner) -> None:
+    def before_update(self, runner: Runner) -> None:
         self._bound().start_averages(runner.optimizers)
 
-    def _finish_update(self, runner: EpochRunner) -> None:
+    def after_update(self, runner: Runner) -> None:
         average = self._bound()
         if late := average.start_averages(runner.optimizers):
             runner.backend.ranks.notice(
@@ -78,21 +73,15 @@ class EMA(LoopCallback):
         return self._average
 
 
-def saved_average(callbacks: Iterable[object]) -> dict[str, WeightAverage]:
-    """The average of the EMA among `callbacks`, if there is one, by its name in a checkpoint."""
-    found = [each._bound() for each in callbacks if isinstance(each, EMA)]
-    return {stored.AVERAGE: found[0]} if found else {}
-
-
-def require_one_average(callbacks: Iterable[object]) -> None:
-    if sum(isinstance(each, EMA) for each in callbacks) > 1:
+def only_ema(callbacks: Iterable[object]) -> EMA | None:
+    found = [each for each in callbacks if isinstance(each, EMA)]
+    if len(found) > 1:
         raise ConfigError("An evaluation can use only one average. Give the runner one EMA.")
+    return found[0] if found else None
 
 
-def require_same_average(callbacks: Iterable[object], ranks: Ranks) -> None:
-    if unlike := ranks.first_unlike(
-        next((x._decay for x in callbacks if isinstance(x, EMA)), None)
-    ):
+def require_same_ema(ema: EMA | None, ranks: Ranks) -> None:
+    if unlike := ranks.first_unlike(ema and ema._decay):
         raise ConfigError(
             f"The ranks would evaluate different weights: rank {unlike[0]}'s EMA is not like rank "
             "0's. Give every rank the same EMA."

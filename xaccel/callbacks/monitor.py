@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
-from typing import TYPE_CHECKING
 
 from xaccel.arguments import choice
+from xaccel.contract.results import EpochResult, scalars
 from xaccel.errors import ConfigError
-
-if TYPE_CHECKING:
-    from xaccel.training.totals import EpochResult
 
 _MODES = {"loss": "min", "mae": "min", "accuracy": "max"}
 
@@ -46,8 +43,3 @@ class Monitor:
 def known_mode(name: str) -> str | None:
     """`min` or `max`, if known. A validation set's or a phase's prefix (`b/loss`) is ignored."""
     return _MODES.get(name.rpartition("/")[2])
-
-
-def scalars(result: EpochResult) -> dict[str, float]:
-    values = {"loss": result.loss, **result.metrics}
-    return {name: value for name, value in values.items() if isinstance(value, (int, float))}

@@ -6,18 +6,14 @@ import contextlib
 import logging
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from xaccel.arguments import path, whole
-from xaccel.callbacks.callback import LoopCallback
 from xaccel.contract import profiling
 from xaccel.errors import ConfigError
-
-if TYPE_CHECKING:
-    from xaccel.training.runner import EpochRunner
+from xaccel.events import Observer, Runner
 
 
-class Profiler(LoopCallback):
+class Profiler(Observer):
     """Writes a trace with `data`, `forward`, `backward` and `optimizer` marked, for each rank.
 
     Each goes in a folder of its own, such as `directory/rank0-update10`. A profiler that fails
@@ -44,15 +40,15 @@ class Profiler(LoopCallback):
         self._failed = False
 
     @contextlib.contextmanager
-    def during_fit(self, runner: EpochRunner) -> Iterator[None]:
+    def during_fit(self, runner: Runner) -> Iterator[None]:
         yield
         self._explain_no_trace(runner, "fit ended at")
 
-    def on_update(self, runner: EpochRunner) -> None:
+    def on_update(self, runner: Runner) -> None:
         if runner.updates not in self._updates:
             self._stop(runner)
 
-    def _bind(self, runner: EpochRunner) -> None:
+    def attach(self, runner: Runner) -> None:
         self._profiler = runner.backend.profiler()
         self._recorded_or_explained = self._failed = False
         try:
@@ -61,7 +57,7 @@ class Profiler(LoopCallback):
             raise ConfigError(f"Profiler cannot write there: {error}. Name another.") from error
 
     @contextlib.contextmanager
-    def _during_training(self, runner: EpochRunner) -> Iterator[None]:
+    def during_training(self, runner: Runner) -> Iterator[None]:
         if runner.updates >= self._updates.stop:
             self._explain_no_trace(runner, "the run is already at")
         try:
@@ -69,7 +65,7 @@ class Profiler(LoopCallback):
         finally:
             self._stop(runner)
 
-    def _before_update(self, runner: EpochRunner) -> None:
+    def before_update(self, runner: Runner) -> None:
         if runner.updates not in self._updates or self._recording or self._failed:
             return
         if self._profiler.limitation and not self._recorded_or_explained:
@@ -81,14 +77,14 @@ class Profiler(LoopCallback):
             self._recording = contextlib.ExitStack()
             self._recording.enter_context(profiling.recording(self._profiler, folder))
 
-    def _stop(self, runner: EpochRunner) -> None:
+    def _stop(self, runner: Runner) -> None:
         if self._recording:
             recording, self._recording = self._recording, None
             with self._warning_of_failure(runner):
                 recording.close()
 
     @contextlib.contextmanager
-    def _warning_of_failure(self, runner: EpochRunner) -> Iterator[None]:
+    def _warning_of_failure(self, runner: Runner) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # It may fail on any one rank, so each logs its own failure.
@@ -97,7 +93,7 @@ class Profiler(LoopCallback):
                 "The profiler wrote no trace on rank %d. %s", runner.backend.rank, error
             )
 
-    def _explain_no_trace(self, runner: EpochRunner, why: str) -> None:
+    def _explain_no_trace(self, runner: Runner, why: str) -> None:
         if not self._recorded_or_explained:
             self._recorded_or_explained = True
             runner.backend.ranks.notice(

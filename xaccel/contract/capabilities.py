@@ -9,7 +9,7 @@ from xaccel.errors import ConfigError
 
 PRECISIONS = ("fp32", "bf16", "fp16")
 FEATURES = {
-    "compile_update": 'compile="update"',
+    "compile_update": "way to compile a whole update",
     "find_culprit": "way to name the module in which a NaN began",
     "record": "way to record a run",
 }
@@ -39,6 +39,11 @@ class Capabilities:
     collectives: bool = True
     float32_products: bool = True
     lacks: frozenset[str] = frozenset()
+
+    def require(self, feature: str, backend: str, remedy: str) -> None:
+        """Raise `ConfigError` if `feature` is among those that the device lacks."""
+        if feature in self.lacks:
+            raise ConfigError(f"{backend} has no {FEATURES[feature]}. {remedy}")
 
     def resolve(self, precision: str) -> str:
         """The precision that a request means here. One that the device lacks is an error."""

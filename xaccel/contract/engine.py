@@ -1,138 +1,117 @@
-"""`Engine`: the tensor work of one runner, which its backend supplies."""
+"""`Engine`: the tensor work of a runner, which its backend supplies."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Optional
+from typing import NamedTuple
 
 from xaccel.contract.metrics import Metrics
 from xaccel.contract.types import Batch, Step, Tensor, Tree
 from xaccel.contract.watching import Culprit, GradientWatcher
-from xaccel.errors import ConfigError
 
-WindowItem = tuple[Optional[Batch], int, bool]
-"""The arguments of `Engine.add`."""
+
+class MicroBatch(NamedTuple):
+    """For backends: this rank's rows for one forward pass.
+
+    Attributes:
+        batch: None if this rank has no rows, although other ranks may have some.
+        last: whether it is this rank's last in the update. Another rank may have more.
+    """
+
+    batch: Batch
+    rows: int
+    last: bool
+
+
+class LaterUpdate(NamedTuple):
+    """For backends: an update of one micro-batch, with each optimizer's learning rates for it."""
+
+    batch: Batch
+    rows: int
+    rates: list[list[float]]
+
+
+class Update(NamedTuple):
+    """For backends: what `Engine.update` is to do. Only `micro_batches` must be heeded.
+
+    Attributes:
+        micro_batches: at least one. They may be read only as they are needed, so iterate once.
+        all_ranks_busy: True if every rank is known to have rows in every micro-batch.
+        wants_grad_norm: whether a log records this update. None if none ever will.
+        on_gradients: in a run that is recorded, to be called before `update` returns with the
+            gradients: reduced, unscaled and not clipped.
+        look_ahead: given if no callback or log comes between this update and the next.
+            `look_ahead(n)` returns up to `n` of the next, which the engine may run in this call.
+        replay: the run has diverged on these micro-batches. Run them again, change nothing, and
+            return the `culprit`.
+    """
+
+    micro_batches: Iterable[MicroBatch]
+    all_ranks_busy: bool = False
+    wants_grad_norm: bool | None = None
+    look_ahead: Callable[[int], list[LaterUpdate]] | None = None
+    on_gradients: GradientWatcher | None = None
+    replay: bool = False
+
+
+class UpdateResult(NamedTuple):
+    """For backends: what `Engine.update` did.
+
+    Attributes:
+        metrics: the loss and the metrics of each micro-batch that had rows.
+        applied: False if the update was skipped because a gradient overflowed on any rank.
+        grad_norm: if it was wanted, the gradient's L2 norm, unscaled and not clipped.
+        updates: 1, and one more for each of `look_ahead`'s that was applied too.
+    """
+
+    metrics: Sequence[Metrics]
+    applied: bool
+    grad_norm: Tensor | None = None
+    updates: int = 1
+    culprit: Culprit | None = None
+
+
+class UpdateInterrupted(BaseException):
+    """For backends: raise it `from` an error that came once the weights may have begun to change.
+
+    The user gets the original error, and the runner knows that it cannot simply try again.
+    """
 
 
 class Engine(ABC):
-    """For backends: runs steps, and turns their gradients into updates.
+    """For backends: runs the steps of one phase, and turns their gradients into updates.
 
-    A window is the batches that are accumulated for one update. The loss and the metrics come back
-    as tensors that hold no graph and that nothing changes later. A `Sum` is int64 or float32. No
-    method but `apply` may read from the device, and that only with a scaler.
+    The loss and the metrics come back as tensors that hold no graph and that nothing changes later.
+    A `Sum` is int64 or float32. Nothing may be read back from an accelerator, except for whether a
+    scaled gradient overflowed.
     """
 
-    observes = False
-    """Whether it returns an `Observation` as it does the rest, so that metrics may be stateful."""
-    takes_turns = False
-    """Whether it keeps gradients from `Recipe.resting`, so that a runner may have phases."""
-    compiles_updates = False
-    """Whether it heeds `Recipe.whole_update`."""
-    most_updates = 1
-    """How many `run_updates` can take. It is asked only with no scaler, in a process alone."""
-    on_compile: Callable[[], None] = staticmethod(lambda: None)
-    """To call before a compilation that may be long. The core sets it."""
-    applying = False
-    """Set by `run_window` before the weights can change. The core clears it."""
-
-    def run_window(self, batches: Iterator[WindowItem]) -> tuple[list[Metrics | None], bool]:
-        """One update: `add` for each batch, and then `apply`. Return what they returned.
-
-        Override it to run the whole update as one graph. The batches are read as they are needed.
-        """
-        metrics = [self.add(*item) for item in batches]
-        self.applying = True
-        return metrics, self.apply()
-
     @abstractmethod
-    def training(self) -> AbstractContextManager[object]:
-        """A scope around many updates. The first makes the ranks' weights equal to rank 0's."""
+    def mode(self, training: bool) -> AbstractContextManager[object]:
+        """The scope of many calls of `update`, or else of `evaluate` or `predict`.
 
-    @abstractmethod
-    def add(self, batch: Batch, rows: int, last: bool) -> Metrics | None:
-        """Add a batch's gradient to the window.
-
-        Every rank ends every window with exactly one call in which `last` is true. A rank that has
-        no batch for that call passes None, and gets None.
-        """
-
-    def skip_batch(self) -> None:  # noqa: B027
-        """Called in place of `add`, `evaluate` or a predictor, for a batch with no rows here.
-
-        Other ranks may have some. An engine whose steps may call `gather` keeps count by it.
+        Every rank enters it. The first gives every rank rank 0's weights, and each one that is not
+        for training gives them rank 0's running statistics too.
         """
 
     @abstractmethod
-    def apply(self) -> bool:
-        """Finish the window, and return whether its update was applied.
+    def update(self, update: Update) -> UpdateResult:
+        """Train on the micro-batches. Every rank calls it, even one that has no rows.
 
-        The gradient is that of (sum of totals) / (sum of counts) over the window and the ranks,
-        and zero if the count is. It is unscaled, checked if there is a scaler, clipped, applied by
-        all optimizers or none, and cleared. The core then moves the scale and the schedules.
+        The gradient is that of (sum of totals) / (sum of counts) over the micro-batches and the
+        ranks, and zero if the count is. It is unscaled, checked if there is a scaler, clipped, and
+        applied by all of the optimizers or by none. No gradient is left, even after an error.
         """
 
     @abstractmethod
-    def discard(self) -> None:
-        """Forget a window that an error cut short."""
+    def evaluate(self, batch: Batch, rows: int) -> Metrics | None:
+        """A batch's loss and metrics, without gradients, or None for a `batch` that is None.
 
-    @abstractmethod
-    def evaluating(self) -> AbstractContextManager[object]:
-        """A scope around `evaluate` and `predictor`, in which every rank has rank 0's model."""
-
-    @abstractmethod
-    def evaluate(self, batch: Batch, rows: int) -> Metrics:
-        """A batch's loss and metrics, without gradients. Other ranks may not be calling it."""
-
-    @abstractmethod
-    def predictor(self, step: Step | None) -> Callable[[Tree], Tree]:
-        """The function from a batch to its outputs. Other ranks may not be calling it."""
-
-    def take_peak_memory(self) -> int | None:
-        """The most bytes in use on the device since the last call, where that is known."""
-        return None
-
-    def want_grad_norm(self, wanted: bool) -> None:  # noqa: B027
-        """Whether a log will record the next update. A run calls it before all updates, or none."""
-
-    def take_grad_norm(self) -> Tensor | None:
-        """If it was wanted, the L2 norm of the gradient just applied, unscaled and not clipped."""
-        return None
-
-    def carry_flags(self, flags: Callable[[], tuple[bool, ...]]) -> None:  # noqa: B027
-        """An offer to send what `flags()` gives with each update's gradients, after its steps."""
-
-    def take_carried_flags(self) -> tuple[bool, ...] | None:
-        """For each flag that the last update carried, whether any rank had it set. Or None."""
-        return None
-
-    def run_updates(
-        self, batches: list[tuple[Batch, int]], rates: list[list[list[float]]]
-    ) -> Iterator[Metrics]:
-        """If `most_updates` is above 1: apply an update for each of the first `(batch, rows)`.
-
-        It may take as few as it likes, or none. `rates[n]` has each optimizer's for update `n`.
-        An update counts once its result is yielded, and `applying` must be set until then.
+        Ranks may call it, and `predict`, different numbers of times.
         """
-        return iter(())
 
-    def watch_gradients(self, watcher: GradientWatcher) -> None:
-        """From now on, show `watcher` each update's gradients: reduced, unscaled and not clipped.
-
-        Call it before `run_window` returns. By default, recording a run is refused.
-        """
-        raise ConfigError("This backend has no way to record a run. Leave out --record.")
-
-    def find_culprit(self, batches: Iterator[WindowItem]) -> Culprit | None:
-        """After a run has diverged: go through its last window again, and change nothing."""
-        return None
-
-
-def skipping_empty(engine: Engine, window: Iterable[WindowItem]) -> Iterator[WindowItem]:
-    """The items that `engine` is to add. It is told of the others as their turn comes."""
-    for batch, rows, last in window:
-        if rows or last:
-            yield batch, rows, last
-        else:
-            engine.skip_batch()
+    @abstractmethod
+    def predict(self, batch: Batch, step: Step | None) -> Tree:
+        """The outputs of `step`, or else of the model. None for a `batch` that is None."""

@@ -35,13 +35,13 @@ class Culprit(NamedTuple):
     Attributes:
         module: its name, "" for the model itself, or None for the rest of the step.
         saturated: whether it raised the device's overflow flag instead.
-        spoilt_weights: whether its own weights were not finite, so that the cause came earlier.
+        bad_weights: whether its own weights were not finite, so that the cause came earlier.
     """
 
     module: str | None
     backward: bool
     saturated: bool = False
-    spoilt_weights: bool = False
+    bad_weights: bool = False
 
 
 OutputWatcher = Callable[[ModuleOutput], Callable[[Tensor], None]]

@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from xaccel.contract import tree
-from xaccel.contract.types import Model, Tensor, Tree
+from xaccel.contract.types import Loss, Model, Tensor, Tree
 from xaccel.errors import DataError
 from xaccel.keras import layout as keras_layout
-from xaccel.training.recipe import Recipe
 
 # Keras's names for our losses and metrics, in lower case and without underscores.
 _OUR_NAMES = {
@@ -80,18 +79,19 @@ def _arrays(parts: Sequence[Tree]) -> int:
     return sum(1 for part in parts for _ in tree.leaves(part))
 
 
-def unused_features(recipe: Recipe) -> Iterator[str]:
+def unused_features(
+    model: Model, loss: Loss | None, metrics: Mapping[str, Any], *, trains: bool, has_step: bool
+) -> Iterator[str]:
     """A notice for each thing that Keras's `fit` or `evaluate` would use, and the runner not."""
-    model = recipe.model
-    methods = ["train_step"] if recipe.optimizers else []
-    if recipe.step is not None or recipe.loss is not None:
+    methods = ["train_step"] if trains else []
+    if has_step or loss is not None:
         methods.append("test_step")
-    if recipe.loss is not None:
+    if loss is not None:
         methods += ["compute_loss", "compute_metrics"]
     yield from unused_methods(model, methods)
-    if recipe.loss is None:
+    if loss is None:
         return  # A step can reach the rest by itself.
-    if settings := _unused_settings(recipe):
+    if settings := _unused_settings(model, loss, metrics):
         yield (
             f"The runner does not use the {', '.join(settings)} given to model.compile. It uses "
             "only the loss and the metrics given to backend.runner, so pass them there."
@@ -119,11 +119,11 @@ def compiled_for_probabilities(model: Model) -> bool:
     return _our_name(loss).endswith("cross_entropy") and not _options(loss).get("from_logits")
 
 
-def _unused_settings(recipe: Recipe) -> list[str]:
-    settings = keras_layout.keras_compiled(recipe.model)
-    if "loss" in settings and _same_loss(settings["loss"], recipe.loss):
+def _unused_settings(model: Model, loss: Loss, metrics: Mapping[str, Any]) -> list[str]:
+    settings = keras_layout.keras_compiled(model)
+    if "loss" in settings and _same_loss(settings["loss"], loss):
         del settings["loss"]
-    ours = {*recipe.metrics, *(how for how in recipe.metrics.values() if isinstance(how, str))}
+    ours = {*metrics, *(how for how in metrics.values() if isinstance(how, str))}
     if all(_our_name(each) in ours for each in _listed(settings.get("metrics", ()))):
         settings.pop("metrics", None)
     return list(settings)

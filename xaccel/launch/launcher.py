@@ -17,7 +17,6 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from xaccel import heartbeat
-from xaccel.callbacks.signals import ECHO_SECONDS
 from xaccel.checkpoints.files.locks import ATTEMPT
 from xaccel.diagnostics import porting
 from xaccel.distributed.cluster import is_loopback
@@ -29,6 +28,7 @@ from xaccel.launch.attempt import EXIT_SECONDS, Attempt, WatchedProcess
 from xaccel.launch.failure import Failure, describe_status, explain, find_cause
 from xaccel.launch.layout import Layout
 from xaccel.launch.watchdog import ControlSocket, Message
+from xaccel.training.signals import ECHO_SECONDS
 
 _REPORT_SECONDS = 1.0  # For the other ranks to report their failures.
 _KILL_SECONDS = 10.0  # For a killed process to disappear.

@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Optional
 
 from xaccel import heartbeat
@@ -15,14 +16,17 @@ from xaccel.contract.loader_view import LoaderView
 from xaccel.contract.randomness import Generators, derive_seed
 from xaccel.contract.types import Batch, Dataset, Sample, State
 from xaccel.errors import CheckpointError
+from xaccel.keras.layout import extends_keras, overrides
 from xaccel.loading.loader import Cursor
-from xaccel.loading.lossy_state import why_lossy
 from xaccel.loading.rank_split import RankSplit
 from xaccel.storage.stored import SavedStream
 
 _Item = tuple[Sample, Optional[int]]
 # A batch, the stream's first item in it, how far it moves the position, and this rank's samples.
 _Piece = tuple[Batch, Sample, int, Optional[int]]
+
+_SHUFFLE_BUFFER = ("datasets.iterable_dataset", "BufferShuffledExamplesIterable")  # Hugging Face's.
+_MOST_PARTS = 1000  # A longer list holds samples, and not streams.
 
 
 @dataclass
@@ -64,7 +68,7 @@ class StreamReader:
             return None
         if not self.stateful:
             return "has no state_dict"
-        if self.resume == "auto" and (loss := why_lossy(self.data)):
+        if self.resume == "auto" and (loss := _why_lossy(self.data)):
             return (
                 f'has a state_dict that {loss} (backend.loader(..., resume="state") would use it '
                 "anyway)"
@@ -195,3 +199,22 @@ class StreamReader:
 def _first_length(batch: Batch) -> int:
     columns = (x for x in tree.leaves(batch) if tree.is_array(x) or tree.is_text_column(x))
     return len(next(columns, ()))
+
+
+def _why_lossy(stream: Dataset) -> str | None:
+    """Why the `state_dict` of `stream`, or of one that it reads from, is known to lose samples."""
+    if extends_keras(stream, "Sequence", "PyDataset") and not overrides(stream, "__iter__"):
+        return "cannot hold the position of Keras's iterator"
+    waiting, seen = [stream], set()
+    while waiting:
+        part = waiting.pop()
+        if id(part) in seen or isinstance(part, (type, ModuleType)):
+            continue
+        seen.add(id(part))
+        kind = type(part)
+        if (kind.__module__, kind.__name__) == _SHUFFLE_BUFFER:
+            return "leaves out the samples in its shuffle buffer"
+        inside = part if isinstance(part, (list, tuple, dict)) else getattr(part, "__dict__", {})
+        if len(inside) <= _MOST_PARTS:
+            waiting += inside.values() if isinstance(inside, dict) else inside
+    return None

@@ -6,15 +6,12 @@ import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from xaccel import arguments
 from xaccel.errors import ConfigError
-from xaccel.logs.log import Record
+from xaccel.logs.log import LoggedRun, Record
 from xaccel.logs.stored_log import EVENTS, StoredLog, StoredRecord
-
-if TYPE_CHECKING:
-    from xaccel.training.log_state import LogState
 
 
 class JsonLines(StoredLog):
@@ -30,13 +27,13 @@ class JsonLines(StoredLog):
         if self._path.is_dir():
             raise ConfigError(f"{path} is a folder. Give JsonLines a file's path.")
 
-    def _open(self, run: LogState) -> None:
+    def _open(self, run: LoggedRun) -> None:
         """The file is opened for each line, so that it can be moved away at any time."""
 
     def _append(self, record: Record) -> None:
         append_line(self._path, record)
 
-    def _read(self, run: LogState) -> Iterator[StoredRecord]:
+    def _read(self, run: LoggedRun) -> Iterator[StoredRecord]:
         """Runs may share a file. Ours follow one of its starts, until the updates go back."""
         ours, reached, before, seen = False, 0, 0.0, set()
         for line in read_lines(self._path):

@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from xaccel.arguments import whole
-from xaccel.callbacks.callback import Callback
 from xaccel.contract.types import Tree
 from xaccel.errors import ConfigError
-
-if TYPE_CHECKING:
-    from xaccel.training.runner import EpochRunner
-    from xaccel.training.totals import EpochResult
+from xaccel.events import Callback
 
 Record = dict[str, Any]
+
+
+class LoggedRun:
+    """The run that records belong to. It is another object after each load.
+
+    Attributes:
+        run_id: names the run, across its resumes. It is empty until the run has a log.
+        starts: the times at which the run started, and resumed.
+        resumed_at: the update of the checkpoint that it was loaded from, if any.
+    """
+
+    run_id: str
+    starts: list[float]
+    resumed_at: int | None
 
 
 class Log(Callback):
@@ -41,24 +52,13 @@ class Log(Callback):
         self._function = function
         self._every = None if every is None else whole("every", every)
 
-    def on_update(self, runner: EpochRunner) -> None:
-        if self._every and runner.updates % self._every == 0 and runner.backend.is_main:
-            recent = runner._state.logs.latest.get(self._every, {})
-            loss = runner.status().loss if runner._state.totals.has_loss else math.nan
-            values = {"loss": loss, **_rates(runner), **recent}
-            self._report(runner, "update", runner.epoch, values)
+    def _whole_fit(self) -> contextlib.AbstractContextManager[None]:
+        """Unlike `during_fit`, this includes the evaluation of a last period that was cut short."""
+        return contextlib.nullcontext()
 
-    def on_evaluate(self, runner: EpochRunner, result: EpochResult) -> None:
-        if runner.backend.is_main:
-            self._report(runner, "valid", result.epoch, _values(result))
-
-    def on_epoch_end(self, runner: EpochRunner, result: EpochResult) -> None:
-        if runner.backend.is_main:
-            values = {**_values(result), "skipped": result.skipped, **_rates(runner)}
-            self._report(runner, "train", result.epoch, values)
-
-    def _report(self, runner: EpochRunner, event: str, epoch: int, values: Record) -> None:
-        self._write(event, epoch, runner.updates, values)
+    def _report(self, run: LoggedRun, event: str, epoch: int, updates: int, values: Record) -> None:
+        """The runner's logger calls this with each record."""
+        self._write(event, epoch, updates, values)
 
     def _write(self, event: str, epoch: int, updates: int, values: Record) -> None:
         record = {"event": event, "epoch": epoch, "updates": updates, "time": time.time()}
@@ -69,18 +69,6 @@ def scalars(event: str, values: Record) -> dict[str, float]:
     """A record's numbers, by the names of their curves."""
     named = {**values, **values.get("metrics", {})}
     return {f"{event}/{name}": x for name, x in named.items() if isinstance(x, (int, float))}
-
-
-def _values(result: EpochResult) -> Record:
-    names = ("loss", "metrics", "samples", "seconds", "peak_memory")
-    return {name: getattr(result, name) for name in names if getattr(result, name) is not None}
-
-
-def _rates(runner: EpochRunner) -> dict[str, float]:
-    """The rates that the next update will use."""
-    get_rates = runner.backend.optimizers.get_rates
-    rates = [rate for optimizer in runner.optimizers for rate in get_rates(optimizer)]
-    return {f"lr_{place}" if place else "lr": rate for place, rate in enumerate(rates)}
 
 
 def _as_json(value: Any) -> Tree:

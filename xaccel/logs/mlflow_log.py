@@ -9,14 +9,11 @@ import re
 import time
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from xaccel.errors import ConfigError
-from xaccel.logs.log import Record, scalars
+from xaccel.logs.log import LoggedRun, Record, scalars
 from xaccel.logs.stored_log import EVENTS, StoredLog, StoredRecord
-
-if TYPE_CHECKING:
-    from xaccel.training.log_state import LogState
 
 _TAG = "xaccel_run"
 # With its own defaults, the client tries an absent server for minutes, while every rank waits.
@@ -74,7 +71,7 @@ class MLflow(StoredLog):
         self._mlflow_id = ""
         self._user_owns_run = False
 
-    def _open(self, run: LogState) -> None:
+    def _open(self, run: LoggedRun) -> None:
         self._client = client = self._mlflow.MlflowClient(self._uri)
         named = self._uri not in (None, self._mlflow.get_tracking_uri())
         active = None if named else self._mlflow.active_run()
@@ -112,7 +109,7 @@ class MLflow(StoredLog):
             self._mlflow_id, [metric(_key(name), float(x), now, updates) for name, x in named]
         )
 
-    def _read(self, run: LogState) -> Iterator[StoredRecord]:
+    def _read(self, run: LoggedRun) -> Iterator[StoredRecord]:
         for event in EVENTS:
             for point in self._client.get_metric_history(self._mlflow_id, f"{event}/loss"):
                 yield event, point.step, point.value

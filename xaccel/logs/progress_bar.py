@@ -6,15 +6,11 @@ import contextlib
 import sys
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from xaccel.arguments import positive
-from xaccel.callbacks.callback import Callback
-from xaccel.callbacks.monitor import scalars
-
-if TYPE_CHECKING:
-    from xaccel.training.runner import EpochRunner
-    from xaccel.training.totals import EpochResult
+from xaccel.contract.results import EpochResult, scalars
+from xaccel.events import Callback, Runner
 
 
 class ProgressBar(Callback):
@@ -31,8 +27,9 @@ class ProgressBar(Callback):
         self._compiling = False
         self._first: tuple[float, Any] = (0.0, None)
 
-    def on_update(self, runner: EpochRunner) -> None:
-        if time.monotonic() < self._due or not runner.backend.is_main:
+    def _redraw(self, runner: Runner) -> None:
+        """The runner's logger calls this after each update."""
+        if time.monotonic() < self._due:
             return
         status, now = runner.status(), time.monotonic()
         if self._compiling:  # A new bar, whose speed leaves that time out.
@@ -52,7 +49,7 @@ class ProgressBar(Callback):
         self._bar.set_postfix_str(", ".join(parts))
         self._due = now + self._interval
 
-    def on_epoch_end(self, runner: EpochRunner, result: EpochResult) -> None:
+    def on_epoch_end(self, runner: Runner, result: EpochResult) -> None:
         if not runner.backend.is_main:
             return
         parts = [*_format(result, ""), *(_format(result.valid, "valid ") if result.valid else [])]
@@ -61,13 +58,13 @@ class ProgressBar(Callback):
         print(f"epoch {result.epoch}: {', '.join(parts)}", file=sys.stderr)
 
     @contextlib.contextmanager
-    def during_fit(self, runner: EpochRunner) -> Iterator[None]:
+    def during_fit(self, runner: Runner) -> Iterator[None]:
         try:
             yield
         finally:
             self._close()
 
-    def _say_compiling(self) -> None:
+    def _show_compiling(self) -> None:
         self._close()
         self._bar, self._due, self._compiling = _open("compiling"), 0.0, True
 

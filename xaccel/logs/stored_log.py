@@ -9,13 +9,9 @@ import random
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Optional
+from typing import Optional
 
-from xaccel.logs.log import Log, Record
-
-if TYPE_CHECKING:
-    from xaccel.training.log_state import LogState
-    from xaccel.training.runner import EpochRunner
+from xaccel.logs.log import Log, LoggedRun, Record
 
 EVENTS = ("update", "valid", "train")
 StoredRecord = tuple[str, int, Optional[float]]
@@ -30,18 +26,18 @@ class StoredLog(Log, ABC):
 
     def __init__(self, every: int | None) -> None:
         super().__init__(self._append, every=every)
-        self._log_state: LogState | None = None
+        self._logged_run: LoggedRun | None = None
         self._is_open = self._has_warned = self._has_differed = self._fitting = False
         self._stored_losses: dict[tuple[str, int], float | None] = {}
         self._last_evaluation: tuple[object, ...] = ()
         self._paused_until = 0.0
 
     @abstractmethod
-    def _open(self, run: LogState) -> None:
+    def _open(self, run: LoggedRun) -> None:
         """Get ready to write this run's records, where its earlier ones are."""
 
     @abstractmethod
-    def _read(self, run: LogState) -> Iterable[StoredRecord]:
+    def _read(self, run: LoggedRun) -> Iterable[StoredRecord]:
         """The records of this run that the open store has."""
 
     def _append(self, record: Record) -> None:
@@ -52,7 +48,6 @@ class StoredLog(Log, ABC):
 
     @contextlib.contextmanager
     def _whole_fit(self) -> Iterator[None]:
-        """Unlike `during_fit`, this includes the evaluation of a last period that was cut short."""
         self._fitting = True
         try:
             yield
@@ -67,19 +62,19 @@ class StoredLog(Log, ABC):
             with self._guarded():
                 self._close(error)
 
-    def _report(self, runner: EpochRunner, event: str, epoch: int, values: Record) -> None:
+    def _report(self, run: LoggedRun, event: str, epoch: int, updates: int, values: Record) -> None:
         if time.monotonic() < self._paused_until:
             return
         with self._guarded():
-            self._open_for(runner._state.logs)
+            self._open_for(run)
             # An evaluation that the user asked for may be on any data, so it repeats nothing.
             asked = event == "valid" and not self._fitting
-            if asked or not self._is_repeat(event, epoch, runner.updates, values["loss"]):
-                self._write(event, epoch, runner.updates, values)
+            if asked or not self._is_repeat(event, epoch, updates, values["loss"]):
+                self._write(event, epoch, updates, values)
 
-    def _open_for(self, run: LogState) -> None:
+    def _open_for(self, run: LoggedRun) -> None:
         """Open the store for `run`, which is another object after each load."""
-        is_new = run is not self._log_state
+        is_new = run is not self._logged_run
         if is_new and self._is_open:
             self._is_open = False
             self._close(None)
@@ -87,7 +82,7 @@ class StoredLog(Log, ABC):
             self._open(run)
             self._is_open = True
         if is_new:
-            self._log_state, self._stored_losses, self._last_evaluation = run, {}, ()
+            self._logged_run, self._stored_losses, self._last_evaluation = run, {}, ()
             if run.resumed_at is not None:
                 for event, updates, loss in self._read(run):
                     if updates >= run.resumed_at:

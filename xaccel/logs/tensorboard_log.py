@@ -6,15 +6,12 @@ import os
 import time
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from xaccel import arguments
 from xaccel.errors import ConfigError
-from xaccel.logs.log import Record, scalars
+from xaccel.logs.log import LoggedRun, Record, scalars
 from xaccel.logs.stored_log import EVENTS, StoredLog, StoredRecord
-
-if TYPE_CHECKING:
-    from xaccel.training.log_state import LogState
 
 
 class TensorBoard(StoredLog):
@@ -41,9 +38,9 @@ class TensorBoard(StoredLog):
         )
         self._writer: Any = None
 
-    def _open(self, run: LogState) -> None:
+    def _open(self, run: LoggedRun) -> None:
         # One file serves a run's calls of fit. Its name says whose it is.
-        if self._writer is None or run is not self._log_state:
+        if self._writer is None or run is not self._logged_run:
             if self._writer is not None:
                 self._writer.close()
             self._writer = self._new_writer(self._directory, filename_suffix=f".{run.run_id}")
@@ -56,7 +53,7 @@ class TensorBoard(StoredLog):
         self._writer.add_event(record)
         self._writer.flush()
 
-    def _read(self, run: LogState) -> Iterator[StoredRecord]:
+    def _read(self, run: LoggedRun) -> Iterator[StoredRecord]:
         from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
         from tensorboard.compat import tf
 

@@ -5,17 +5,14 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from xaccel.arguments import choice, path
 from xaccel.errors import ConfigError
 from xaccel.logs.json_lines import append_line, read_lines
-from xaccel.logs.log import Record, scalars
+from xaccel.logs.log import LoggedRun, Record, scalars
 from xaccel.logs.stored_log import EVENTS, StoredLog, StoredRecord
 from xaccel.logs.wandb_files import stored_rows
-
-if TYPE_CHECKING:
-    from xaccel.training.log_state import LogState
 
 _COPY = "xaccel-rows.jsonl"
 
@@ -50,7 +47,7 @@ class WandB(StoredLog):
         self._wandb_run: Any = None
         self._user_owns_run = False
 
-    def _open(self, run: LogState) -> None:
+    def _open(self, run: LoggedRun) -> None:
         self._user_owns_run = self._wandb.run is not None
         if self._user_owns_run:
             self._wandb_run = self._wandb.run
@@ -70,7 +67,7 @@ class WandB(StoredLog):
         if self._wandb_run.offline:
             append_line(Path(self._wandb_run.dir).parent / _COPY, row)
 
-    def _read(self, run: LogState) -> Iterator[StoredRecord]:
+    def _read(self, run: LoggedRun) -> Iterator[StoredRecord]:
         rows: list[Record] = []
         if self._wandb_run.offline:
             rows = self._recover_offline_rows()

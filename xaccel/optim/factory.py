@@ -109,22 +109,19 @@ class OptimizerFactory(ABC):
                 state.count = epoch
                 self.follow_schedule(each)
 
-    def count_update(self, optimizers: Sequence[Optimizer]) -> None:
+    def count_update(self, optimizers: Sequence[Optimizer], updates: int = 1) -> None:
         """For backends: move per-update schedules on, as the scaler and the runner do."""
         for optimizer in optimizers:
-            self._count_updates(optimizer, 1)
+            if (state := schedule_state(optimizer)) and state.moves_per("update"):
+                state.count += updates
+                self.follow_schedule(optimizer)
 
-    def _rates_ahead(self, optimizer: Optimizer, updates: int) -> list[list[float]]:
-        """Its rates in each of the next updates, as `count_update` would set them."""
-        now, state = self.get_rates(optimizer), schedule_state(optimizer)
+    def rates_ahead(self, optimizer: Optimizer, updates: int) -> list[list[float]]:
+        """For backends: its rates after each of so many calls of `count_update`."""
+        state = schedule_state(optimizer)
         if not (state and state.moves_per("update")):
-            return [now] * updates
-        return [now, *(self._scheduled(optimizer, state, n) for n in range(1, updates))]
-
-    def _count_updates(self, optimizer: Optimizer, updates: int) -> None:
-        if (state := schedule_state(optimizer)) and state.moves_per("update"):
-            state.count += updates
-            self.follow_schedule(optimizer)
+            return [self.get_rates(optimizer)] * updates
+        return [self._scheduled(optimizer, state, n + 1) for n in range(updates)]
 
     def _scheduled(self, optimizer: Optimizer, state: ScheduleState, ahead: int) -> list[float]:
         assert state.schedule is not None

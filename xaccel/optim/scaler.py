@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 from xaccel import heartbeat
 from xaccel.arguments import flag, positive, whole
 from xaccel.contract.types import Optimizer, State, Tensor
 from xaccel.errors import CheckpointError, ConfigError, DivergedError
 from xaccel.optim.factory import as_list
-
-if TYPE_CHECKING:
-    from xaccel.backend import Backend
 
 _LARGEST = 2.0**127  # The largest power of two in float32.
 
@@ -34,7 +31,7 @@ class LossScaler(ABC):
 
     def __init__(
         self,
-        backend: Backend,
+        backend: Any,
         initial: float,
         *,
         dynamic: bool,

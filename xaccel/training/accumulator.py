@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from xaccel.contract.metrics import Average, Metrics, Observation, Sum
 from xaccel.contract.types import Array, Tensor
-from xaccel.distributed.ranks import Ranks
 from xaccel.errors import DataError
 from xaccel.hooks import BackendHooks
 from xaccel.training.stateful_metrics import StatefulMetrics
@@ -26,23 +25,14 @@ class MetricAccumulator:
         grad_norm: a tensor put here is read back with the rest, and becomes a number.
     """
 
-    def __init__(self, ops: BackendHooks, ranks: Ranks, stateful: StatefulMetrics) -> None:
-        self._ops, self._ranks, self.stateful = ops, ranks, stateful
+    def __init__(self, host: BackendHooks, stateful: StatefulMetrics) -> None:
+        self._host, self.stateful = host, stateful
         self.totals = Totals()
         self.grad_norm: Tensor | None = None
         self._means: dict[tuple[str, type, type, type], tuple[list[Tensor], list[Tensor]]]
         self._means = collections.defaultdict(lambda: ([], []))
         self._stacks: list[tuple[str, type, Tensor, Tensor]] = []
         self._sums: dict[str, tuple[Tensor, Tensor]] = {}
-
-    def record_window(self, batches: list[Metrics | None], samples: int, applied: bool) -> None:
-        """Batches of an update that was skipped count as samples, but not in the loss."""
-        self.totals.samples += samples
-        self.totals.updates += applied
-        self.totals.skipped += not applied
-        for metrics in batches:
-            if applied and metrics:
-                self.record(metrics)
 
     def record(self, metrics: Metrics) -> None:
         for name, metric in metrics.items():
@@ -59,10 +49,10 @@ class MetricAccumulator:
             if len(values) == _STACKED:
                 self._stack(key)
 
-    def observe(self, batches: list[Metrics | None]) -> None:
+    def observe(self, batches: Iterable[Metrics]) -> None:
         """Update the stateful metrics. They may raise, so this follows an update's counting."""
-        for metrics in batches if self.stateful.tallies else ():
-            for name, metric in (metrics or {}).items():
+        for metrics in batches if self.stateful.metrics else ():
+            for name, metric in metrics.items():
                 if isinstance(metric, Observation):
                     self.stateful.update(name, metric)
 
@@ -92,7 +82,7 @@ class MetricAccumulator:
     def reduce_and_reset(self) -> Totals:
         """Every rank's totals together."""
         mine, self.totals = self.read_back(), Totals()
-        return mine.over_ranks(self._ranks)
+        return mine.over_ranks(self._host.mesh.data)
 
     def _add(self, name: str, array: Tensor) -> None:
         # Kahan's summation: devices lack float64, and float32 stops counting at 2**24.
@@ -106,14 +96,14 @@ class MetricAccumulator:
         self._sums[name] = (after, (after - total) - corrected)
 
     def _stack(self, key: tuple[str, type, type, type]) -> None:
-        ops = self._ops
+        host = self._host
         values, counts = (
-            ops.stack(column) if ops.is_tensor(column[0]) else np.array(column)
+            host.stack(column) if host.is_tensor(column[0]) else np.array(column)
             for column in self._means.pop(key)
         )
         self._stacks.append((key[0], key[1], values, counts))
 
     def _fetch(self, values: list[Tensor]) -> Iterator[Array]:
-        is_tensor = self._ops.is_tensor
-        fetched = iter(self._ops.fetch_all(list(filter(is_tensor, values))))
+        is_tensor = self._host.is_tensor
+        fetched = iter(self._host.fetch_all(list(filter(is_tensor, values))))
         return (np.asarray(next(fetched) if is_tensor(each) else each) for each in values)

@@ -8,24 +8,22 @@ import time
 import numpy as np
 
 from xaccel.contract import tree
+from xaccel.contract.results import EpochResult
 from xaccel.contract.types import Array, Indices, Step, Tree
 from xaccel.distributed.collectives import concatenate
-from xaccel.distributed.ranks import Ranks
 from xaccel.errors import DataError
 from xaccel.hooks import BackendHooks
 from xaccel.loading import Loader
 from xaccel.loading.batch_size import measure
 from xaccel.training.accumulator import MetricAccumulator
-from xaccel.training.phase_engines import Engines
+from xaccel.training.phases import PhaseEngines
 from xaccel.training.sizing import Sizing
 from xaccel.training.stateful_metrics import StatefulMetrics
-from xaccel.training.totals import EpochResult
 
 
 def evaluate(
-    ops: BackendHooks,
-    ranks: Ranks,
-    engine: Engines,
+    host: BackendHooks,
+    phases: PhaseEngines,
     loader: Loader,
     sizing: Sizing,
     stateful: StatefulMetrics,
@@ -33,53 +31,44 @@ def evaluate(
 ) -> tuple[EpochResult, bool]:
     """The result of one pass, over all ranks, and whether its loss counted anything."""
     loader.check_for_evaluation()
-    metrics, start = MetricAccumulator(ops, ranks, stateful), time.perf_counter()
-    with engine.evaluating(), stateful.in_use():
+    accumulator, start = MetricAccumulator(host, stateful), time.perf_counter()
+    with phases.mode(training=False), stateful.in_use():
         for batch, cursor in loader.full_pass("evaluate"):
             rows, samples, _ = sizing.measure(batch, cursor)
-            if rows:
-                outputs = engine.evaluate(batch, rows)
-                sizing.review([outputs])
-                metrics.record(outputs)
-                if stateful.tallies:
-                    metrics.observe([outputs])
-                metrics.totals.samples += samples
-            else:
-                engine.skip_batch()
-    metrics.read_back().seconds = time.perf_counter() - start
-    metrics.totals.peak_memory = engine.take_peak_memory()
-    totals = metrics.reduce_and_reset()
+            if metrics := phases.evaluate(batch if rows else None, rows):
+                sizing.review([metrics])
+                accumulator.record(metrics)
+                if stateful.metrics:
+                    accumulator.observe([metrics])
+                accumulator.totals.samples += samples
+    accumulator.read_back().seconds = time.perf_counter() - start
+    accumulator.totals.peak_memory = host.take_peak_memory()
+    totals, ranks = accumulator.reduce_and_reset(), host.ranks
     if not totals.samples:
         raise loader.empty_error()
     if not totals.has_loss:
         ranks.notice("The evaluation's loss has a count of zero, so its 0.0 means nothing.")
     computed = stateful.compute("epoch")
-    for name in stateful.tallies:
+    for name in stateful.metrics:
         if not any(key == name or key.startswith(f"{name}/") for key in computed):
             ranks.notice(f"The metric {name!r} saw nothing. Return {name!r}: (outputs, targets).")
     return totals.result(epoch, True, computed), totals.has_loss
 
 
 def predict(
-    ops: BackendHooks,
-    ranks: Ranks,
-    engine: Engines,
-    loader: Loader,
-    step: Step | None,
-    pad: float | None,
+    host: BackendHooks, phases: PhaseEngines, loader: Loader, step: Step | None, pad: float | None
 ) -> Tree:
     """The outputs of one pass as NumPy arrays, in dataset order, on every rank."""
-    indices, function, mine = loader.indices(), engine.predictor(step), []
-    with engine.evaluating():
+    indices, mine = loader.indices(), []
+    with phases.mode(training=False):
         for batch, cursor in loader.full_pass("predict"):
             rows, samples, _ = measure(batch, cursor.samples)
+            outputs = phases.predict(batch if rows else None, step)
             if rows:
-                mine.append(ops.to_numpy(function(batch)))
+                mine.append(host.to_numpy(outputs))
                 # A step may return a row for each token instead.
                 _check_rows(mine[-1], "the output", None if step else {rows, samples})
-            else:
-                engine.skip_batch()
-    shared = ranks.share((indices, list(map(tree.plain, mine))))
+    shared = host.mesh.data.share((indices, list(map(tree.plain, mine))))
     sampled = [each for each, _ in shared if each is not None]
     if sampled:
         batches = [outputs for _, theirs in shared for outputs in theirs]

@@ -42,10 +42,10 @@ class Adapter(ABC):
 
     @abstractmethod
     def export(self) -> State:
-        """A copy of what it has seen since `take_up`."""
+        """A copy of what it has seen since `start_from`."""
 
     @abstractmethod
-    def take_up(self, states: list[State]) -> None:
+    def start_from(self, states: list[State]) -> None:
         """Start from all of these together, or afresh from none."""
 
     def compacts(self) -> bool:
@@ -73,7 +73,7 @@ class _TorchMetrics(Adapter):
         states = [each.metric_state for each in self._parts()]
         return copy_to_host(self._host, self._name, states)
 
-    def take_up(self, states: list[State]) -> None:
+    def start_from(self, states: list[State]) -> None:
         self._host.place(self.metric).reset()
         for part, found in zip(self._parts(), zip(*self._on_device(states))):
             for key, reduce in part._reductions.items():
@@ -131,7 +131,7 @@ class _Keras(Adapter):
             "values": [np.array(self._fetch(v)) for v in self.metric.variables],
         }
 
-    def take_up(self, states: list[State]) -> None:
+    def start_from(self, states: list[State]) -> None:
         if states and len(self.metric.variables) != len(states[0]["values"]):
             self.metric.update_state(*states[0]["example"])
         if self.metric.variables:
@@ -159,7 +159,7 @@ class _Replayed(Adapter):
     def export(self) -> State:
         return copy_to_host(self._host, self._name, self._seen)
 
-    def take_up(self, states: list[State]) -> None:
+    def start_from(self, states: list[State]) -> None:
         self._seen = [batch for state in states for batch in state]
 
     def compute(self) -> Tree:

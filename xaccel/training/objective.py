@@ -50,7 +50,10 @@ class Objective:
             self._expects_probabilities = self._loss in _TAKE_LOGITS and (
                 keras_conventions.compiled_for_probabilities(model)
             )
-            for message in keras_conventions.unused_features(recipe):
+            uses = {"trains": bool(recipe.optimizers), "has_step": recipe.step is not None}
+            for message in keras_conventions.unused_features(
+                model, self._loss, self._metrics, **uses
+            ):
                 self._notice(message)
 
     def __call__(self, batch: Batch, rows: Tensor, training: bool) -> Metrics:

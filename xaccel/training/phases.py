@@ -1,13 +1,17 @@
-"""`Phase`: one of several optimizers that take turns in each update, as a GAN's two do."""
+"""Phases: optimizers that take turns in each update, as a GAN's do. An ordinary run has one."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 from xaccel.arguments import whole
-from xaccel.contract.types import Optimizer, Step
-from xaccel.errors import ConfigError
+from xaccel.contract.engine import Engine, UpdateResult
+from xaccel.contract.metrics import Metrics, Observation
+from xaccel.contract.types import Batch, Optimizer, Step, Tree
+from xaccel.errors import ConfigError, DivergedError
+from xaccel.training.callback_list import entered
 
 
 @dataclass(frozen=True, init=False)
@@ -51,3 +55,76 @@ def check_phases(phases: Iterable[Phase]) -> list[Phase]:
     if len({phase.name for phase in listed}) < len(listed):
         raise ConfigError("Two phases have one name. Give each its own.")
     return listed
+
+
+@dataclass
+class PhaseEngine:
+    """A phase as the loop runs it. An ordinary run's has the name ""."""
+
+    name: str
+    every: int
+    optimizers: list[Optimizer]
+    engine: Engine
+    skips: int = 0
+
+    def count_skips(self, applied: bool, most: int) -> None:
+        """The scaler counts skips in a row too, but another phase's steps end each such row."""
+        self.skips = 0 if applied else self.skips + 1
+        if self.name and self.skips >= most:
+            raise DivergedError(
+                f"The phase {self.name!r} overflowed {self.skips} times in a row. Look for NaN in "
+                "its step, or lower its learning rate."
+            )
+
+
+class PhaseEngines:
+    """A runner's phases, in order. The first gives the run's `loss` and its gradient norm."""
+
+    def __init__(self, phases: list[PhaseEngine]) -> None:
+        self._phases, self._first = phases, phases[0]
+        self._always_due = all(phase.every == 1 for phase in phases)
+        self._observed_by: dict[str, PhaseEngine] = {}
+
+    def mode(self, *, training: bool) -> AbstractContextManager[object]:
+        return entered(phase.engine.mode(training) for phase in self._phases)
+
+    def due(self, updates: int) -> list[PhaseEngine]:
+        if self._always_due:
+            return self._phases
+        return [phase for phase in self._phases if updates % phase.every == 0]
+
+    def combine(self, due: list[PhaseEngine], results: list[UpdateResult]) -> UpdateResult:
+        """One result for an update. A phase that overflowed is left out of the loss and metrics."""
+        if not self._first.name and results[0].applied:
+            return results[0]
+        applied = [(phase, result) for phase, result in zip(due, results) if result.applied]
+        metrics = [self._named(phase, each) for phase, result in applied for each in result.metrics]
+        norm = next((result.grad_norm for phase, result in applied if phase is self._first), None)
+        return UpdateResult(metrics, bool(applied) or not due, norm)
+
+    def evaluate(self, batch: Batch, rows: int) -> Metrics | None:
+        if not self._first.name:
+            return self._first.engine.evaluate(batch, rows)
+        found: Metrics = {}
+        for phase in self._phases:
+            if metrics := phase.engine.evaluate(batch, rows):
+                found.update(self._named(phase, metrics))
+        return found
+
+    def predict(self, batch: Batch, step: Step | None) -> Tree:
+        return self._first.engine.predict(batch, step)
+
+    def most_overflowed_first(self) -> list[Engine]:
+        return [phase.engine for phase in sorted(self._phases, key=lambda phase: -phase.skips)]
+
+    def _named(self, phase: PhaseEngine, metrics: Metrics) -> Metrics:
+        """Each as `<phase>/<name>`. A stateful metric keeps the name that the runner was given."""
+        named = {"loss": metrics["loss"]} if phase is self._first else {}
+        for name, value in metrics.items():
+            if not isinstance(value, Observation):
+                named[f"{phase.name}/{name}"] = value
+            elif self._observed_by.setdefault(name, phase) is phase:
+                named[name] = value
+            else:
+                raise ConfigError(f"Two phases return {name!r}. Give each a metric of its own.")
+        return named

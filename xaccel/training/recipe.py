@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,7 +24,13 @@ METRICS = ("accuracy", "mae")
 
 @dataclass(frozen=True)
 class Recipe:
-    """For backends: what to train, and how. Exactly one of `step` and `loss` is set to train."""
+    """For backends: what to train, and how. Exactly one of `step` and `loss` is set to train.
+
+    Attributes:
+        other_optimizers: those of the run's other phases, which no gradient may reach.
+        whole_update: whether to compile the whole update, and not only the step.
+        on_compile: to call before a compilation that may be long.
+    """
 
     model: Model
     optimizers: list[Optimizer]
@@ -39,14 +45,15 @@ class Recipe:
     ranks: Ranks | None = None
     stateful_metrics: dict[str, Metric] = field(default_factory=dict)
     phases: Sequence[Phase] = ()
-    resting: list[Optimizer] = field(default_factory=list)
+    other_optimizers: list[Optimizer] = field(default_factory=list)
     whole_update: bool = False
+    on_compile: Callable[[], None] = field(default=lambda: None)
 
     def for_phase(self, phase: Phase) -> Recipe:
-        """The recipe of one phase's engine. The other phases' optimizers are `resting` in it."""
+        """The recipe of one phase's engine."""
         own = as_list(phase.optimizer)
-        resting = [each for each in self.optimizers if all(each is not mine for mine in own)]
-        return replace(self, optimizers=own, step=phase.step, phases=(), resting=resting)
+        others = [each for each in self.optimizers if all(each is not mine for mine in own)]
+        return replace(self, optimizers=own, step=phase.step, phases=(), other_optimizers=others)
 
 
 def make_recipe(
@@ -94,6 +101,8 @@ def make_recipe(
             'The ranks\' gradients meet in the middle of an update, so compile="update" compiles '
             "only the step, as compile=True does."
         )
+    elif compile == "update":
+        host.capabilities.require("compile_update", host.name, "Use compile=True.")
     if scaler is not None and not isinstance(scaler, LossScaler):
         raise ConfigError(f"scaler must come from backend.loss_scaler(), not be {scaler!r}.")
     return Recipe(

@@ -8,32 +8,51 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 from xaccel.checkpoints.files import History
+from xaccel.contract.results import EpochResult
 from xaccel.contract.types import State
-from xaccel.storage.stored import RUN_STATE, SavedResult, SavedRun, SavedTotals
+from xaccel.diagnostics.divergence import REMEDY
+from xaccel.errors import DivergedError, XaccelError
+from xaccel.logs.log import LoggedRun
+from xaccel.storage.stored import RUN_STATE, SavedLogs, SavedResult, SavedRun, SavedTotals
 from xaccel.storage.validation import validate
 from xaccel.training import output_losses
-from xaccel.training.log_state import LogState
-from xaccel.training.totals import EpochResult, Totals
+from xaccel.training.totals import Totals
 
 
-@dataclass(frozen=True)
-class Status:
-    """A look at the epoch under way from one rank, for progress bars and logs.
+class LogState(LoggedRun):
+    """What logs need of a run. The runner keeps it, since a log may be on one rank alone.
 
     Attributes:
-        loss: the epoch's so far. Other ranks' latest batches are not in it.
-        samples: the epoch's so far, taking the other ranks to have read as many as this one.
-        batches_left: in this epoch, if the loader can tell.
+        recent: for each interval of `update` records, the totals since its last record.
     """
 
-    loss: float
-    samples: int
-    batches_left: int | None
+    def __init__(self, saved: SavedLogs | None = None, resumed_at: int | None = None) -> None:
+        saved = saved or SavedLogs(run_id="", starts=[], recent={})
+        self.run_id, self.starts = saved["run_id"], list(saved["starts"])
+        self.resumed_at = resumed_at
+        self.recent = {every: Totals(**totals) for every, totals in saved["recent"].items()}
+
+    def add(self, totals: Totals) -> None:
+        for recent in self.recent.values():
+            for name in recent.sums.keys() & totals.sums.keys():
+                if recent.sums[name].shape != totals.sums[name].shape:  # An epoch has begun.
+                    del recent.sums[name]
+            recent.add(totals)
+
+    def saved(self) -> SavedLogs:
+        recent = {every: _fields(totals, SavedTotals) for every, totals in self.recent.items()}
+        return SavedLogs(run_id=self.run_id, starts=list(self.starts), recent=recent)
 
 
 @dataclass
 class RunState:
-    """The same on every rank. `period` runs from the last entry of `history`."""
+    """The same on every rank.
+
+    Attributes:
+        totals: the epoch's so far.
+        period: the totals since the last entry of `history`.
+        half_applied: whether the weights have had an update, or part of one, that is not counted.
+    """
 
     per_rank = False  # So that a save does not compare the ranks' whole histories.
 
@@ -44,17 +63,31 @@ class RunState:
     period: Totals = field(default_factory=Totals)
     history: list[EpochResult] = field(default_factory=list)
     logs: LogState = field(default_factory=LogState)
+    half_applied: bool = False
 
     def __post_init__(self) -> None:
         self._saved_history = History(self.history, _saved_result)
 
+    def require_whole_updates(self) -> None:
+        if self.half_applied:
+            raise XaccelError(
+                "An update was interrupted while it was being applied, so the weights, the "
+                "optimizer and the counters disagree. Load a checkpoint, or make a new runner."
+            )
+
+    def require_finite_loss(self) -> None:
+        """It is raised once: if the weights are finite, the run can go on."""
+        loss = self.totals.mean("loss")
+        if self.forget_diverged_loss():
+            raise DivergedError(f"The training loss of epoch {self.epoch} is {loss}. {REMEDY}")
+
     def forget_diverged_loss(self) -> bool:
         """Drop a loss that is not finite from the running totals. Return whether there was one."""
-        spoilt = [t for t in (self.totals, self.period) if not math.isfinite(t.mean("loss"))]
-        for totals in spoilt:
+        diverged = [t for t in (self.totals, self.period) if not math.isfinite(t.mean("loss"))]
+        for totals in diverged:
             for name in ("loss", *output_losses.terms(totals.means)):
                 del totals.means[name]
-        return bool(spoilt)
+        return bool(diverged)
 
     def state_dict(self) -> SavedRun:
         self._saved_history.items = self.history

@@ -4,41 +4,45 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import math
 import numbers
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
-from xaccel.arguments import path, whole
-from xaccel.callbacks.callback_list import CallbackList
-from xaccel.callbacks.checkpointing import Checkpoints, Resumer, Saver
+from xaccel.arguments import flag, path, whole
+from xaccel.callbacks.ema import only_ema, require_same_ema
 from xaccel.checkpoints import objects, transfer
 from xaccel.checkpoints import optimizer_modes as modes
-from xaccel.checkpoints.contents import RunCheckpoint
 from xaccel.contract.engine import Engine
+from xaccel.contract.results import EpochResult, Status
 from xaccel.contract.types import Batch, Step, Tree
 from xaccel.diagnostics import request as recording
 from xaccel.distributed import restarts
 from xaccel.distributed.hangs import watch
 from xaccel.errors import ConfigError
-from xaccel.loading import as_loader
+from xaccel.loading import Loader, as_loader
+from xaccel.logs.progress_bar import ProgressBar, is_interactive
+from xaccel.logs.stored_log import StoredLog
+from xaccel.optim.factory import as_list
 from xaccel.storage import stored
 from xaccel.training import inference, validation_sets
+from xaccel.training.callback_list import CallbackList, check_callbacks, entered
+from xaccel.training.checkpointer import Checkpointer, Checkpoints
+from xaccel.training.logger import Logger
 from xaccel.training.loop import UpdateLoop
-from xaccel.training.phase_engines import Engines, PhaseEngines
+from xaccel.training.phases import PhaseEngine, PhaseEngines
 from xaccel.training.recipe import Recipe, check_model
-from xaccel.training.run_state import RunState, Status
+from xaccel.training.run_checkpoint import RunCheckpoint
+from xaccel.training.run_metrics import RunMetrics
+from xaccel.training.run_state import RunState
 from xaccel.training.schedulers import SchedulerEntry, Schedulers
+from xaccel.training.sizing import Sizing
 from xaccel.training.stateful_metrics import StatefulMetrics
-from xaccel.training.totals import EpochResult, Totals
+from xaccel.training.totals import Totals
 from xaccel.training.training_data import TrainingData
 from xaccel.training.validation_sets import Validation
-
-if TYPE_CHECKING:
-    from xaccel.backend import Backend
 
 
 class EpochRunner(ABC):
@@ -62,7 +66,7 @@ class EpochRunner(ABC):
 
     def __init__(
         self,
-        backend: Backend,
+        backend: Any,
         recipe: Recipe,
         *,
         schedulers: Sequence[SchedulerEntry],
@@ -76,38 +80,33 @@ class EpochRunner(ABC):
         self.scaler = recipe.scaler
         self._recipe = recipe
         self._schedulers = Schedulers(schedulers, recipe.optimizers)
-        self._callbacks = CallbackList(callbacks, progress)
-        self._state = RunState()
-        make_engine: Callable[[Recipe], Engine] = self._new_engine
-        if request := recording.current():
-            from xaccel.training.recorder import (
-                Recorder,  # No other run should wait for its import.
-            )
-
-            device = "simulated " * backend.simulated + backend.name
-            recorder = Recorder(backend, device, request, recipe, self._state)
-            make_engine = functools.partial(recorder.watching, make_engine)
-            self._callbacks.record_with(recorder)
-        self._data = TrainingData(
-            backend.ranks, functools.partial(as_loader, backend), backend.generators(host_only=True)
-        )
         if not isinstance(extras, (Mapping, type(None))):
             raise ConfigError('extras must be a dict by name, such as {"average": average}.')
         self._extras = {} if extras is None else extras
         objects.Parts(backend, self._extras)  # Refuse now what the first save would refuse.
-        self._engine: Engines = (
-            PhaseEngines(backend.name, recipe, make_engine)
-            if recipe.phases
-            else make_engine(recipe)
-        )
-        if recipe.stateful_metrics and not self._engine.observes:
-            raise ConfigError(f"{backend.name} has no stateful metrics. Use predict, or a Sum.")
+        listed = _with_built_ins(check_callbacks(callbacks), progress, recipe)
+        self._callbacks, self._ema = CallbackList(listed), only_ema(listed)
+        self._state = RunState()
+        self._stateful = StatefulMetrics(backend, recipe.stateful_metrics)
+        self._metrics = RunMetrics(backend, self._state, self._stateful)
+        self._logger = Logger(backend, recipe, self._state, self._metrics, listed)
+        self._data = TrainingData(backend, recipe.accumulate, Sizing(backend.ranks, recipe.loss))
+        self._phases = self._make_engines()
         self._loop = UpdateLoop(
-            backend, recipe, self._engine, self._state, self._data, self._schedulers
+            backend,
+            recipe,
+            self._phases,
+            self._state,
+            self._data,
+            self._metrics,
+            self._schedulers,
+            self._logger,
+            self._callbacks,
         )
-        self._stateful = self._loop.metrics.stateful
+        self._agreement = self._loop.agreement
         self._started = self._training = False
-        self._callbacks.bind(self)
+        for observer in self._callbacks.observers:
+            observer.attach(self)
 
     @abstractmethod
     def make_engine(self, recipe: Recipe) -> Engine:
@@ -129,20 +128,24 @@ class EpochRunner(ABC):
         return list(self._state.history)
 
     @property
-    def _history(self) -> Sequence[EpochResult]:
-        """Not a copy, so that our callbacks cost the same late in a run as early."""
-        return self._state.history
+    def last_result(self) -> EpochResult | None:
+        """The last of `history`, or None. Unlike that, it costs no more late in a long run."""
+        return self._state.history[-1] if self._state.history else None
+
+    def metric_names(self, valid: Validation) -> list[str] | None:
+        """What `fit` will report for `valid`, or None if a step or a stateful metric decides."""
+        return validation_sets.metric_names(self._recipe, valid)
 
     def stop(self) -> None:
         """Make `fit` or `train_epoch` return after this update. One rank's call stops all."""
-        self._loop.stop_asked = True
+        self._agreement.stop_requested = True
 
     def status(self) -> Status:
         """The epoch so far. It involves no other rank, but waits for the device: call it rarely."""
-        totals, mine = Totals(), self._loop.metrics.read_back()
+        totals, mine = Totals(), self._metrics.read_back()
         for part in (self._state.totals, mine):
             totals.add(part)
-        samples = totals.samples + mine.samples * (self.backend.world_size - 1)
+        samples = totals.samples + mine.samples * (self.backend.mesh.data.size - 1)
         return Status(totals.mean("loss"), samples, self._data.cursor.left)
 
     def train_epoch(
@@ -154,9 +157,9 @@ class EpochRunner(ABC):
         batches. The runner sets its epoch.
         """
         more = math.inf if max_updates is None else whole("max_updates", max_updates)
-        self._loop.stop_asked = False
+        self._agreement.stop_requested = False
         with self._loop.interrupt.deferring(), self._attached(loader):
-            self._train(until=self.updates + more)
+            self._train(self.updates + more, None)
             if not self._data.finished:
                 return self._state.totals.result(self.epoch, False, self._stateful.compute("epoch"))
             self._end_period(None, None)
@@ -188,31 +191,36 @@ class EpochRunner(ABC):
         every = None if evaluate_every is None else whole("evaluate_every", evaluate_every)
         if checkpoints is not None and not isinstance(checkpoints, Checkpoints):
             raise ConfigError(f"Pass checkpoints=xaccel.Checkpoints({checkpoints!r}).")
-        self._callbacks.check_fit(self, valid)
+        self._callbacks.call("check_fit", self, valid)
         for loader in () if valid is None else validation_sets.loaders_of(valid):
             as_loader(self.backend, loader).check_for_evaluation()
-        saver = None
+        checkpointer = None
         if checkpoints is not None:
-            kind = Resumer if recording.current() else Saver
-            saver = kind(checkpoints, self._checkpoint(), reload=self._loop.torn)
-            saver.check_fit(self, valid)
-        with self._loop.interrupt.deferring(), self._callbacks.closing_logs():
-            self._loop.stop_asked = False
+            checkpointer = Checkpointer(checkpoints, self._checkpoint(), self.stop)
+            checkpointer.check_fit(
+                valid is not None, self.metric_names(() if valid is None else valid)
+            )
+        with self._loop.interrupt.deferring(), self._logger.during_fit():
+            self._agreement.stop_requested = False
             self._note_start()
-            with self._callbacks.during_fit(self, saver), self._attached(train):
+            if checkpointer and recording.current():  # A run that is recorded saves nothing.
+                checkpointer.resume()
+                checkpointer = None
+            saving = checkpointer.during_fit() if checkpointer else contextlib.nullcontext()
+            with saving, self._callbacks.during("during_fit", self), self._attached(train):
                 while True:
-                    self._end_what_is_due(valid, every, saver)
+                    self._end_what_is_due(valid, every, checkpointer)
                     done = self.epoch >= last_epoch or self.updates >= last_update
-                    if done or self._loop.stopping:
+                    if done or self._agreement.stopping:
                         break
-                    self._train(until=min(last_update, self._period_end(every)))
-            return [*self.history, *self._unfinished_period(valid, saver)]
+                    self._train(min(last_update, self._period_end(every)), checkpointer)
+            return [*self.history, *self._unfinished_period(valid, checkpointer)]
 
     def evaluate(self, loader: Iterable[Batch]) -> EpochResult:
         """The loss and the metrics over `loader`, with each sample counted once."""
-        self._loop.start_logs(self._callbacks.log_intervals())
+        self._logger.start()
         result = self._evaluate(loader)[0]
-        self._callbacks.on_evaluate(self, result)
+        self._report_evaluation(result)
         return result
 
     def predict(
@@ -225,12 +233,8 @@ class EpochRunner(ABC):
         """
         if not isinstance(pad, (numbers.Real, type(None))):
             raise ConfigError(f"pad must be the number to fill with, not {pad!r}.")
-        self._data.release(loader)
-        backend = self.backend
-        with modes.evaluating(backend, self.optimizers), self._callbacks.during_evaluation(self):
-            return inference.predict(
-                backend, backend.ranks, self._engine, as_loader(backend, loader), step, pad
-            )
+        with self._inferring(loader) as batches:
+            return inference.predict(self.backend, self._phases, batches, step, pad)
 
     def save(self, directory: str | os.PathLike[str]) -> None:
         """Save everything that the run needs to continue, mid-epoch too."""
@@ -251,15 +255,12 @@ class EpochRunner(ABC):
         contents = self._checkpoint()
         contents.restore(contents.read(path("directory", directory)))
 
-    def _new_engine(self, recipe: Recipe) -> Engine:
-        engine = self.make_engine(recipe)
-        if recipe.whole_update and not engine.compiles_updates:
-            raise ConfigError(
-                f"{self.backend.name} has no way to compile a whole update. Use compile=True."
-            )
-        if self.backend.is_main:
-            engine.on_compile = self._callbacks.on_compile
-        return engine
+    def _make_engines(self) -> PhaseEngines:
+        recipe = dataclasses.replace(self._recipe, on_compile=self._logger.on_compile)
+        parts = [(p.name, p.every, recipe.for_phase(p)) for p in recipe.phases] or [("", 1, recipe)]
+        return PhaseEngines(
+            [PhaseEngine(name, n, own.optimizers, self.make_engine(own)) for name, n, own in parts]
+        )
 
     def _checkpoint(self) -> RunCheckpoint:
         # Not kept: a cycle would leave a paused loader's workers to the garbage collector.
@@ -271,20 +272,21 @@ class EpochRunner(ABC):
             stored.RUN_STATE: self._state,
             stored.TRAINING_DATA: self._data,
         }
-        scaler = {stored.SCALER: self.scaler} if self.scaler else {}
-        metrics = {stored.METRICS: self._stateful} if self._stateful.tallies else {}
-        optional = {**scaler, **metrics, **self._callbacks.with_state()}
-        return RunCheckpoint(self.backend, required, optional, self._loop)
-
-    def _metric_names(self, valid: Validation) -> list[str] | None:
-        return validation_sets.metric_names(self._recipe, valid)
+        optional: dict[str, object] = {stored.SCALER: self.scaler} if self.scaler else {}
+        if self._stateful.metrics:
+            optional[stored.METRICS] = self._stateful
+        if self._ema:
+            optional[stored.AVERAGE] = self._ema._bound()
+        optional.update(self._callbacks.with_state())
+        run = self._recipe, self._state, self._metrics, self._logger
+        return RunCheckpoint(self.backend, *run, required=required, optional=optional)
 
     def _note_start(self) -> None:
         if not self._started:
             objects.note_start(self.backend, {**self._extras, stored.MODEL: self.model}, again=True)
-            self._callbacks.check_ranks(self.backend.ranks)
+            require_same_ema(self._ema, self.backend.ranks)
             self._started = True
-        self._loop.start_logs(self._callbacks.log_intervals())
+        self._logger.start()
 
     @contextlib.contextmanager
     def _attached(self, loader: Iterable[Batch]) -> Iterator[None]:
@@ -292,43 +294,54 @@ class EpochRunner(ABC):
             raise ConfigError("This runner has no optimizer. Give backend.runner one to train.")
         check_model(self.backend, self.model, self.optimizers)  # Parameters can be replaced.
         self._note_start()
-        self._loop.require_whole()
+        self._state.require_whole_updates()
         self._data.attach(loader, self.epoch)
         self.backend.split_random_streams(self.model)
         self.backend.optimizers.set_epoch(self.optimizers, self.epoch)
-        self._loop.catch_up(self._callbacks.update_intervals())
+        self._agreement.agree_on_stopping()
+        if self.backend.ranks.any(self._metrics.totals.begun)[0]:  # An error ended the last call.
+            self._metrics.flush()
+        elif self._state.forget_diverged_loss():
+            self.backend.ranks.notice(
+                "The saved loss of this epoch is not finite, so it starts afresh."
+            )
         restarts.warn_if_starting_over(self.updates, self.backend.local_rank)
         self._training = True
         try:
-            with watch.training(self.updates), self._callbacks.during_training(self, self._loop):
+            observing = (each.during_training(self) for each in self._callbacks.observers)
+            with watch.training(self.updates), entered(observing):
                 yield
         finally:
             self._training = False
 
-    def _train(self, until: float) -> None:
-        if not (self._state.epoch_started or self._loop.stopping):
+    def _train(self, until: float, checkpointer: Checkpointer | None) -> None:
+        if not (self._state.epoch_started or self._agreement.stopping):
             self._state.epoch_started = True  # Already, in case a callback saves.
             try:
-                self._callbacks.on_epoch_start(self)
+                self._callbacks.call("on_epoch_start", self)
             except BaseException:
                 self._state.epoch_started = False
                 raise
-        self._loop.run(until, functools.partial(self._callbacks.on_update, self))
+        self._loop.run(self, until, checkpointer)
 
     def _period_end(self, every: int | None) -> float:
         started = self.updates - self._state.period.updates
         return math.inf if every is None else (started // every + 1) * every
 
     def _end_what_is_due(
-        self, valid: Validation | None, every: int | None, saver: Resumer | None
+        self, valid: Validation | None, every: int | None, checkpointer: Checkpointer | None
     ) -> None:
         due = self._data.finished if every is None else self.updates >= self._period_end(every)
-        evaluation = self._end_period(valid, saver) if due else None
+        evaluation = self._end_period(valid, checkpointer) if due else None
         if self._data.finished:
             self._end_epoch(evaluation)
-        (self._loop.stopping,) = self.backend.ranks.any(self._loop.stop_asked)
+            if checkpointer:
+                checkpointer.save()
+        self._agreement.agree_on_stopping()
 
-    def _end_period(self, valid: Validation | None, saver: Resumer | None) -> EpochResult | None:
+    def _end_period(
+        self, valid: Validation | None, checkpointer: Checkpointer | None
+    ) -> EpochResult | None:
         history = self._state.history
         if self._state.period.begun:  # Or else it has ended already.
             result, has_loss = self._period_result(valid, complete=True)
@@ -337,24 +350,28 @@ class EpochRunner(ABC):
             self._stateful.end("period")
             if has_loss:
                 self._schedulers.end_period(result.valid or result)
-            self._announce(result, saver)
+            self._report_period(result, checkpointer)
         return history[-1].valid if history else None
 
     def _unfinished_period(
-        self, valid: Validation | None, saver: Resumer | None
+        self, valid: Validation | None, checkpointer: Checkpointer | None
     ) -> list[EpochResult]:
         if not self._state.period.begun:
             return []
         with self.backend.generators([self.model]).preserved():  # An unbroken run has no such pass.
             result, _ = self._period_result(valid, complete=False)
-        self._announce(result, saver)
+        self._report_period(result, checkpointer)
         return [result]
 
-    def _announce(self, period: EpochResult, saver: Resumer | None) -> None:
+    def _report_period(self, period: EpochResult, checkpointer: Checkpointer | None) -> None:
         if period.valid:
-            self._callbacks.on_evaluate(self, period.valid)
-            if saver:
-                saver.keep_if_best(self, period.valid, last=not period.complete)
+            self._report_evaluation(period.valid)
+            if checkpointer:
+                checkpointer.keep_if_best(period.valid, last=not period.complete)
+
+    def _report_evaluation(self, result: EpochResult) -> None:
+        self._logger.on_evaluate(result)
+        self._callbacks.call("on_evaluate", self, result)
 
     def _period_result(
         self, valid: Validation | None, *, complete: bool
@@ -376,27 +393,47 @@ class EpochRunner(ABC):
         state.epoch, state.totals, state.epoch_started = state.epoch + 1, Totals(), False
         self.backend.optimizers.set_epoch(self.optimizers, self.epoch)
         self._schedulers.end_epoch()
-        self._callbacks.on_epoch_end(self, result)
+        self._logger.on_epoch_end(result)
+        self._callbacks.call("on_epoch_end", self, result)
         return result
 
     def _evaluate(self, loader: Iterable[Batch]) -> tuple[EpochResult, bool]:
         if self._recipe.step is None and self._recipe.loss is None and not self._recipe.phases:
             raise ConfigError("To evaluate, give backend.runner a loss or a step.")
+        stateful = StatefulMetrics(self.backend, self._recipe.stateful_metrics)
+        sizing, epoch = self._data.sizing, self._current_epoch()
+        with self._inferring(loader) as batches:
+            return inference.evaluate(self.backend, self._phases, batches, sizing, stateful, epoch)
+
+    @contextlib.contextmanager
+    def _inferring(self, loader: Iterable[Batch]) -> Iterator[Loader]:
         self._data.release(loader)
-        backend = self.backend
-        stateful = StatefulMetrics(backend, self._recipe.stateful_metrics)
-        with modes.evaluating(backend, self.optimizers), self._callbacks.during_evaluation(self):
-            return inference.evaluate(
-                backend,
-                backend.ranks,
-                self._engine,
-                as_loader(backend, loader),
-                self._loop.sizing,
-                stateful,
-                self._current_epoch(),
-            )
+        evaluating = modes.evaluating(self.backend, self.optimizers)
+        with evaluating, self._callbacks.during("during_evaluation", self):
+            yield as_loader(self.backend, loader)
 
     def _current_epoch(self) -> int:
         """The epoch that trained the weights last."""
-        begun = self._state.totals.begun or self._loop.metrics.totals.begun
+        begun = self._state.totals.begun or self._metrics.totals.begun
         return self.epoch if begun else max(self.epoch - 1, 0)
+
+
+def _with_built_ins(callbacks: list[Any], progress: bool | None, recipe: Recipe) -> list[Any]:
+    """The user's callbacks, with the progress bar if it is wanted, and the recorder likewise."""
+    wanted = is_interactive() if progress is None else flag("progress", progress)
+    if wanted and not any(isinstance(each, ProgressBar) for each in callbacks):
+        callbacks = [ProgressBar(), *callbacks]
+    if (request := recording.current()) is None:
+        return callbacks
+    from xaccel.diagnostics.recorder import Recorder  # No other run should wait for its import.
+
+    phases = {phase.name: as_list(phase.optimizer) for phase in recipe.phases}
+    recorder = Recorder(
+        request,
+        phases or {"": recipe.optimizers},
+        precision=recipe.precision,
+        accumulate=recipe.accumulate,
+        compiled=recipe.compile,
+    )
+    # The curves in files and trackers belong to the real run.
+    return [*(each for each in callbacks if not isinstance(each, StoredLog)), recorder]

@@ -8,11 +8,11 @@ from typing import Any, Union
 
 from xaccel.arguments import choice
 from xaccel.callbacks.monitor import Monitor, known_mode
+from xaccel.contract.results import EpochResult
 from xaccel.contract.types import Optimizer
 from xaccel.errors import ConfigError
 from xaccel.optim.schedule_state import schedule_state
 from xaccel.storage import stored
-from xaccel.training.totals import EpochResult
 
 Scheduler = Any
 SchedulerEntry = Union[tuple[Scheduler, str], tuple[Scheduler, str, str]]

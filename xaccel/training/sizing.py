@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from xaccel.contract.metrics import Average, Metrics
-from xaccel.contract.types import Batch
+from xaccel.contract.types import Batch, Loss
 from xaccel.distributed.ranks import Ranks
 from xaccel.loading import Cursor
 from xaccel.loading.batch_size import BatchSize, measure
@@ -14,9 +14,10 @@ from xaccel.loading.batch_size import BatchSize, measure
 class Sizing:
     """A named loss counts for itself, so with one the doubt does not matter."""
 
-    def __init__(self, ranks: Ranks, *, named_loss: bool) -> None:
+    def __init__(self, ranks: Ranks, loss: Loss | None) -> None:
         self._ranks = ranks
-        self._quiet = named_loss
+        losses = loss.values() if isinstance(loss, dict) else [loss]
+        self._quiet = all(isinstance(each, str) for each in losses)
         self._doubted: BatchSize | None = None
 
     def measure(self, batch: Batch, cursor: Cursor) -> BatchSize:
@@ -25,12 +26,12 @@ class Sizing:
             self._doubted = size
         return size
 
-    def review(self, results: Iterable[Metrics | None]) -> None:
+    def review(self, results: Iterable[Metrics]) -> None:
         """Call with what the batches measured since the last call gave."""
         if self._doubted is None:
             return
         size, self._doubted = self._doubted, None
-        if any(isinstance(each, Average) for found in results if found for each in found.values()):
+        if any(isinstance(each, Average) for found in results for each in found.values()):
             self._quiet = True
             self._ranks.notice(
                 f"A batch's size is ambiguous: {size.doubt}. A scalar loss or metric counts as a "

@@ -20,7 +20,7 @@ from xaccel.storage.stored import METRICS, SavedMetric
 from xaccel.storage.validation import validate
 from xaccel.training.metric_adapters import Metric, adapt
 
-_in_use: dict[int, _Tally] = {}  # By the id of the metric whose state it holds.
+_in_use: dict[int, _MetricState] = {}  # By the id of the metric whose state it holds.
 
 
 class StatefulMetrics:
@@ -30,10 +30,10 @@ class StatefulMetrics:
 
     def __init__(self, host: BackendHooks, metrics: Mapping[str, Metric]) -> None:
         self._host = host
-        self.tallies = {name: _Tally(host, name, metric) for name, metric in metrics.items()}
+        self.metrics = {name: _MetricState(host, name, metric) for name, metric in metrics.items()}
 
     def update(self, name: str, observation: Observation) -> None:
-        self.tallies[name].update(observation)
+        self.metrics[name].update(observation)
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -41,42 +41,42 @@ class StatefulMetrics:
         try:
             yield
         finally:
-            for tally in self.tallies.values():
-                tally.release()
+            for state in self.metrics.values():
+                state.release()
 
     def compute(self, scope: str) -> dict[str, Tree]:
         """The values over all ranks of the `"epoch"` or the `"period"` so far. It ends neither."""
-        if not self.tallies:
+        if not self.metrics:
             return {}
         self.gather()
         values: dict[str, Tree] = {}
-        with self._host.ranks.failing_together(DataError):
-            for tally in self.tallies.values() if self._host.ranks.is_main else ():
-                values.update(tally.compute(scope))
-        return dict(self._host.ranks.from_main(values))
+        with self._host.mesh.data.failing_together(DataError):
+            for state in self.metrics.values() if self._host.mesh.data.is_main else ():
+                values.update(state.compute(scope))
+        return dict(self._host.mesh.data.from_main(values))
 
     def end(self, scope: str) -> None:
         """Start that scope afresh. Call it on every rank, straight after `compute`."""
-        for tally in self.tallies.values():
-            tally.end(scope)
+        for state in self.metrics.values():
+            state.end(scope)
 
     def gather(self) -> None:
         """Give rank 0 a copy of every rank's state, as `state_dict` needs."""
-        for tally in self.tallies.values():
-            tally.gather()
+        for state in self.metrics.values():
+            state.gather()
 
     def state_dict(self) -> dict[str, SavedMetric]:
-        return {name: tally.state_dict() for name, tally in self.tallies.items()}
+        return {name: state.state_dict() for name, state in self.metrics.items()}
 
     def load_state_dict(self, state: Mapping[str, SavedMetric]) -> None:
         validate(state, dict[str, SavedMetric], repr(METRICS))
-        for name, tally in self.tallies.items():
+        for name, metric in self.metrics.items():
             if name not in state:
                 self._host.ranks.notice(f"The metric {name!r} is new, so it starts mid-epoch.")
-            tally.load(state.get(name, SavedMetric(ranks=[], earlier={"epoch": [], "period": []})))
+            metric.load(state.get(name, SavedMetric(ranks=[], earlier={"epoch": [], "period": []})))
 
 
-class _Tally:
+class _MetricState:
     """One metric. `_mine` is this rank's state since either scope ended; `_earlier` is rank 0's."""
 
     def __init__(self, host: BackendHooks, name: str, metric: Metric) -> None:
@@ -87,7 +87,7 @@ class _Tally:
 
     def update(self, observation: Observation) -> None:
         if _in_use.get(id(self._adapter.metric)) is not self:
-            self._take_up(self._mine)
+            self._start_from(self._mine)
             _in_use[id(self._adapter.metric)] = self
         self._adapter.update(observation)
 
@@ -95,11 +95,11 @@ class _Tally:
         if _in_use.get(id(self._adapter.metric)) is self:
             del _in_use[id(self._adapter.metric)]
             self._mine = [self._adapter.export()]
-            self._adapter.take_up([])
+            self._adapter.start_from([])
 
     def gather(self) -> None:
         self.release()
-        ranks = self._host.ranks
+        ranks = self._host.mesh.data
         packed = ranks.to_main(pack(self._mine)) if ranks.size > 1 else None
         self._gathered = [unpack(each) for each in packed] if packed else [self._mine]
 
@@ -107,20 +107,20 @@ class _Tally:
         states = self._so_far(scope)
         if not states:
             return {}
-        self._take_up(states)
+        self._start_from(states)
         value = self._host.to_numpy(self._adapter.compute())
-        self._adapter.take_up([])
+        self._adapter.start_from([])
         if isinstance(value, Mapping):
             return {f"{self._name}/{key}": _plain(each) for key, each in value.items()}
         return {self._name: _plain(value)}
 
     def end(self, scope: str) -> None:
-        for each in self._earlier if self._host.ranks.is_main else ():
+        for each in self._earlier if self._host.mesh.data.is_main else ():
             states = [] if each == scope else self._so_far(each)
             if len(states) > 1 and self._adapter.compacts():
-                self._take_up(states)
+                self._start_from(states)
                 states = [self._adapter.export()]
-                self._adapter.take_up([])
+                self._adapter.start_from([])
             self._earlier[each] = states
         self._mine, self._gathered = [], []
 
@@ -129,7 +129,7 @@ class _Tally:
 
     def load(self, saved: SavedMetric) -> None:
         self.release()
-        ranks, states = self._host.ranks, copy_to_host(self._host, self._name, saved)
+        ranks, states = self._host.mesh.data, copy_to_host(self._host, self._name, saved)
         self._gathered, self._earlier = states["ranks"], states["earlier"]
         if len(self._gathered) == ranks.size:
             self._mine = self._gathered[ranks.rank]
@@ -140,10 +140,10 @@ class _Tally:
     def _so_far(self, scope: str) -> list[State]:
         return [*self._earlier[scope], *(state for rank in self._gathered for state in rank)]
 
-    def _take_up(self, states: list[State]) -> None:
+    def _start_from(self, states: list[State]) -> None:
         if other := _in_use.get(id(self._adapter.metric)):
             other.release()
-        self._adapter.take_up(states)
+        self._adapter.start_from(states)
 
 
 def _plain(value: Tree) -> Tree:

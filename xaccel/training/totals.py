@@ -8,41 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from xaccel.contract.results import EpochResult
 from xaccel.contract.types import State, Tensor
 from xaccel.distributed.collectives import Layout, add_up, layout_of
 from xaccel.distributed.ranks import Ranks
 from xaccel.errors import DataError
 from xaccel.training import output_losses
-
-
-@dataclass(frozen=True)
-class EpochResult:
-    """The loss and metrics of an epoch, a period or an evaluation so far, over all ranks.
-
-    Attributes:
-        epoch: its number, from 0.
-        complete: False if training paused or stopped before its end.
-        loss: the sum of the totals over the sum of the counts, or 0.0 if nothing was counted.
-            Batches of an update that was skipped for overflow are left out.
-        metrics: weighted likewise. A `Sum` gives an array.
-        samples: how many were read.
-        updates: how many were applied.
-        skipped: how many updates were skipped for overflow.
-        seconds: the time that it took, without any validation.
-        valid: under `fit`, the evaluation that followed.
-        peak_memory: the most bytes in use on any one accelerator, where the backend can tell.
-    """
-
-    epoch: int
-    complete: bool
-    loss: float
-    metrics: dict[str, Any]
-    samples: int
-    updates: int
-    skipped: int
-    seconds: float
-    valid: EpochResult | None = None
-    peak_memory: int | None = None
 
 
 @dataclass

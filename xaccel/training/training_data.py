@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import collections
 import enum
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+import itertools
+from collections.abc import Iterable, Iterator
 
-from xaccel.contract.engine import WindowItem
+from xaccel.contract.engine import MicroBatch
 from xaccel.contract.profiling import mark
-from xaccel.contract.randomness import Generators
 from xaccel.contract.types import Batch
-from xaccel.distributed.ranks import Ranks
 from xaccel.errors import CheckpointError, DataError
-from xaccel.loading import Cursor, Loader
+from xaccel.hooks import BackendHooks
+from xaccel.loading import Cursor, Loader, as_loader
 from xaccel.loading.loader import Purpose
 from xaccel.storage.stored import TRAINING_DATA, SavedTrainingData
 from xaccel.storage.validation import validate, validate_loader
 from xaccel.training.sizing import Sizing
 
 _FRESH = SavedTrainingData(loader=None, finished=False)
+_NO_ROWS_LEFT = MicroBatch(None, 0, True)
 
 
 class _Epoch(enum.IntEnum):
@@ -31,32 +31,23 @@ class _Epoch(enum.IntEnum):
     FINISHED = enum.auto()  # No rank has a batch left.
 
 
-class Peeked(NamedTuple):
-    batch: Batch
-    rows: int
-    samples: int
-
-
 class TrainingData:
-    """The runner's place in its training data. A window is the batches of one update.
+    """The runner's place in its training data. Each of the loader's batches is a micro-batch.
+
+    A batch that has been read waits here until its update is counted, so an error loses none.
 
     Attributes:
-        cursor: the place after the last window that was committed.
-        samples: this rank's in the window under way.
-        latest: what the last window to be opened has given.
+        cursor: the place after the last update that was counted.
+        latest: the micro-batches of the last update that was begun.
     """
 
-    latest: list[WindowItem]
+    latest: list[MicroBatch]
     _loader: Loader
-    _promised: bool  # Whether some rank has said that it has another batch.
-    _read_error: Exception | None
-    _taken: list[tuple[Batch, Cursor]]
     _batches: Iterator[tuple[Batch, Cursor]] | None
+    _peeked: list[tuple[Batch, int, int]]  # Each with its rows and its samples.
 
-    def __init__(
-        self, ranks: Ranks, as_loader: Callable[[Iterable[Batch]], Loader], generators: Generators
-    ) -> None:
-        self._ranks, self._as_loader, self._generators = ranks, as_loader, generators
+    def __init__(self, host: BackendHooks, accumulate: int, sizing: Sizing) -> None:
+        self._host, self._accumulate, self.sizing = host, accumulate, sizing
         self._source: Iterable[Batch] | None = None
         self._saved: SavedTrainingData | None = None
         self._move_to(Cursor(0))
@@ -67,7 +58,7 @@ class TrainingData:
         return self._state is _Epoch.FINISHED
 
     @property
-    def can_peek(self) -> bool:
+    def reads_ahead_safely(self) -> bool:
         return self._loader.reads_ahead_safely
 
     def attach(self, source: Iterable[Batch], epoch: int) -> None:
@@ -76,117 +67,103 @@ class TrainingData:
         if known and self._saved is None:
             return
         state = self.state_dict() if self._saved is not None or self.cursor.position else _FRESH
-        loader = self._loader if known else self._as_loader(source)
+        loader = self._loader if known else as_loader(self._host, source)
         try:
-            with self._ranks.failing_together(CheckpointError):
+            with self._host.ranks.failing_together(CheckpointError):
                 start = loader.cursor_from(state["loader"]) if state["loader"] else Cursor(epoch)
         except CheckpointError:
             if self._saved is not None:
                 raise
-            self._ranks.notice(f"Epoch {epoch} goes on with other data, from its start.")
+            self._host.ranks.notice(f"Epoch {epoch} goes on with other data, from its start.")
             state, start = _FRESH, Cursor(epoch)
         self._source, self._loader, self._saved = source, loader, None
         self._move_to(start)
         if state["finished"]:
             if loader.carries_state:
-                self._look_ahead()  # It goes on from its state at the end of this pass.
-            self._state = _Epoch.FINISHED
+                self._read(1)  # It goes on from its state at the end of this pass.
+            self.finish()
 
     def release(self, source: Iterable[Batch]) -> None:
         """Before `source` is read for another purpose, which may disturb the pass under way."""
         if source is not None and source is self._source and self._loader.carries_state:
             self._batches = None
 
-    def has_window(self) -> bool:
-        """Whether any rank has a batch left."""
-        more = self._look_ahead()
-        promised, self._promised = self._promised, False
-        if promised:
-            return True
-        if not self._loader.equal_lengths:
-            (more,) = self._ranks.any(more)
-        if not more:
-            if not self._ranks.any(self.cursor.position > 0)[0]:
-                raise self.empty_error()
-            self._state = _Epoch.FINISHED
-        return more
+    # What this rank tells the others of its next update.
 
-    def window(self, size: int, sizing: Sizing) -> Iterator[WindowItem]:
-        """Up to `size` times `(batch, rows, last)`. A batch without rows is None."""
-        self.samples, self.latest = 0, []
-        for left in range(size - 1, -1, -1):
-            if not self._look_ahead():
-                self.latest.append((None, 0, True))
-                yield self.latest[-1]
-                return
-            batch, cursor = piece = self._waiting.popleft()
-            self._taken.append(piece)
-            last = left == 0 or (cursor.left == 0 and not self._look_ahead())
-            rows, samples, _ = sizing.measure(batch, cursor)
-            self.samples += samples
-            self.latest.append((batch if rows else None, rows, last))
-            yield self.latest[-1]
-            if last:
-                return
+    def has_batch(self) -> bool:
+        return self._read(1)
 
-    def commit_window(self) -> None:
-        """Count the window as consumed."""
-        if self._taken:
-            self.cursor = self._taken[-1][1]
-            self._taken.clear()
-        ended = self.cursor.left == 0 and not self._look_ahead()
-        if ended and (self._loader.equal_lengths or self._ranks.size == 1):
-            self._state = _Epoch.FINISHED
+    def may_have_more(self) -> bool:
+        """Like `has_batch`, without reading."""
+        return self._state < _Epoch.READ or bool(self._waiting)
 
-    def rollback_window(self) -> None:
-        """Put back the batches of a window that an error cut short."""
-        self._waiting.extendleft(reversed(self._taken))
-        self._taken.clear()
+    def read_early(self) -> bool:
+        """Read the next update's batches, if that can do no harm. Return whether it did."""
+        if self._state is _Epoch.UNOPENED or not self.reads_ahead_safely:
+            return False
+        self._read_quietly(self._accumulate)
+        return self._read_error is None
 
-    def outlook(self) -> tuple[bool, bool]:
-        """Whether this rank may have a batch after those taken, and whether it surely has."""
-        left = (self._taken[-1][1] if self._taken else self.cursor).left
-        reading = self._state < _Epoch.READ and left != 0
-        return reading or bool(self._waiting), reading and bool(left) and self._loader.exact_length
+    def surely_has_rows(self) -> bool:
+        """Whether all of the next update's micro-batches have been read, and each has rows."""
+        waiting = itertools.islice(self._waiting, self._accumulate)
+        return len(self._waiting) >= self._accumulate and all(
+            self.sizing.measure(*each).rows for each in waiting
+        )
 
-    def agree(
-        self, stop: bool, save: bool, carried: tuple[bool, ...] | None = None
-    ) -> tuple[bool, bool]:
-        """Whether any rank wants each. The same exchange tells whether all have run out.
+    # One update.
 
-        None is needed if the ranks have `carried` these and their `outlook`, and one goes on.
-        """
-        if not (carried and carried[2]):
-            more = self._state < _Epoch.READ or bool(self._waiting)
-            promise = self._ranks.size > 1 and self.outlook()[1]
-            carried = self._ranks.any(stop, save, more, promise)
-        stop, save, more, self._promised = carried
-        if not more:
-            self._state = _Epoch.FINISHED
-        return stop, save
+    def micro_batches(self) -> Iterator[MicroBatch]:
+        """Each is read only after the step before it, since both may draw random numbers."""
+        self._taken, self._samples, self.latest = 0, 0, []
+        last = False
+        while not last:
+            micro_batch = _NO_ROWS_LEFT
+            if self._read(self._taken + 1):
+                batch, cursor = self._waiting[self._taken]
+                self._taken += 1
+                last = self._taken == self._accumulate
+                last = last or (cursor.left == 0 and not self._read(self._taken + 1))
+                rows, samples, _ = self.sizing.measure(batch, cursor)
+                self._samples += samples
+                micro_batch = MicroBatch(batch if rows else None, rows, last)
+            self.latest.append(micro_batch)
+            last = micro_batch.last
+            yield micro_batch
 
-    def peek(self, count: int, sizing: Sizing) -> list[Peeked]:
-        """Up to `count` of the next batches. One without rows ends the list."""
-        found: list[Peeked] = []
-        while len(found) < count:
-            try:
-                if not self._look_ahead(len(found) + 1):
-                    break
-            except Exception as error:
-                self._read_error = error  # It is raised when its batch's turn comes.
-                break
-            batch, cursor = self._waiting[len(found)]
-            rows, samples, _ = sizing.measure(batch, cursor)
+    def peek(self, count: int) -> list[tuple[Batch, int]]:
+        """Up to `count` batches after the update's own, with their rows. An empty one ends them."""
+        self._read_quietly(self._taken + count)
+        self._peeked = []
+        for batch, cursor in itertools.islice(self._waiting, self._taken, self._taken + count):
+            rows, samples, _ = self.sizing.measure(batch, cursor)
             if not rows:
                 break
-            found.append(Peeked(batch, rows, samples))
-        return found
+            self._peeked.append((batch, rows, samples))
+        return [each[:2] for each in self._peeked]
 
-    def commit_peeked(self, peeked: Sequence[Peeked]) -> None:
-        """Count these first batches as consumed, each by an update of its own."""
-        self._taken = [self._waiting.popleft() for _ in peeked]
-        self.latest = [(peeked[-1].batch, peeked[-1].rows, True)]
-        self.commit_window()
+    def commit(self, peeked: int) -> int:
+        """Move past the update's batches, and so many from `peek`. Return their samples."""
+        samples = self._samples
+        if peeked:
+            samples += sum(each[2] for each in self._peeked[:peeked])
+            self.latest = [MicroBatch(*self._peeked[peeked - 1][:2], True)]
+        for _ in range(self._taken + peeked):
+            _, self.cursor = self._waiting.popleft()
+        self._taken = 0
+        return samples
+
+    def check_for_end(self) -> None:
+        """Where this rank can tell alone, end the epoch before any callback saves a checkpoint."""
+        ended = self.cursor.left == 0 and not self._read(1)
+        if ended and (self._loader.equal_lengths or self._host.mesh.data.size == 1):
+            self.finish()
+
+    # The epoch, and checkpoints.
+
+    def finish(self) -> None:
+        """Note that no rank has a batch left."""
+        self._state = _Epoch.FINISHED
 
     def empty_error(self) -> DataError:
         """The error for an epoch that had no samples. The next call starts that epoch again."""
@@ -209,23 +186,31 @@ class TrainingData:
         validate(state, SavedTrainingData, repr(TRAINING_DATA))
         if state["loader"] is not None:
             validate_loader(state["loader"], f"{TRAINING_DATA!r}['loader']")
-            self._generators.validate(state["loader"].get("stream", {}).get("random") or {})
+            generators = self._host.generators(host_only=True)
+            generators.validate(state["loader"].get("stream", {}).get("random") or {})
         self._saved = SavedTrainingData(loader=state["loader"], finished=state["finished"])
 
     def _move_to(self, cursor: Cursor) -> None:
         self.cursor = self._read_to = cursor
-        self.samples = 0
         self.latest = []
         self._state = _Epoch.UNOPENED
-        self._read_error = None
-        self._promised = False
+        self._read_error: Exception | None = None
         self._batches = None
         self._waiting: collections.deque[tuple[Batch, Cursor]] = collections.deque()
-        self._taken = []
+        self._peeked = []
+        self._taken = self._samples = 0  # Of those waiting, by the update under way.
 
-    def _look_ahead(self, count: int = 1) -> bool:
-        """Whether so many batches are waiting, once one more has been read if need be."""
-        if len(self._waiting) < count and self._state < _Epoch.READ:
+    def _read_quietly(self, count: int) -> None:
+        try:
+            self._read(count)
+        except Exception as error:
+            self._read_error = error  # It is raised when its batch's turn comes.
+
+    def _read(self, count: int) -> bool:
+        """Read until so many batches are waiting. Return False if the loader runs out first."""
+        while len(self._waiting) < count:
+            if self._state >= _Epoch.READ:
+                return False
             if self._read_error is not None:
                 error, self._read_error = self._read_error, None
                 raise error
@@ -242,4 +227,4 @@ class TrainingData:
             else:
                 self._read_to = piece[1]
                 self._waiting.append(piece)
-        return len(self._waiting) >= count
+        return True

@@ -6,11 +6,11 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Union
 
+from xaccel.contract.results import EpochResult
 from xaccel.contract.types import Batch
 from xaccel.errors import ConfigError
 from xaccel.loading import Loader
 from xaccel.training.recipe import Recipe
-from xaccel.training.totals import EpochResult
 
 Validation = Union[Iterable[Batch], Mapping[str, Iterable[Batch]]]
 

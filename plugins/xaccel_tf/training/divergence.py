@@ -33,7 +33,7 @@ def trace_suspects(
     for call, own in zip(calls, weights):
         at_fault = ~all_finite([loss]) & all_finite(call.inputs) & ~all_finite(call.outputs)
         by_weights = at_fault & ~all_finite(own)
-        found.append((Culprit(call.layer.name, False, spoilt_weights=True), by_weights))
+        found.append((Culprit(call.layer.name, False, bad_weights=True), by_weights))
         found.append((Culprit(call.layer.name, False), at_fault))
     found.append((Culprit(None, False), ~all_finite([loss])))
     gradients = tape.gradient(loss, wanted) if calls else []

@@ -205,7 +205,7 @@ class TensorFlowEngine(Engine):
 
     def _report_untrained(self) -> None:
         covered = self._frozen | set(map(id, self._accumulator.variables))
-        for optimizer in self._recipe.resting:
+        for optimizer in self._recipe.other_optimizers:
             covered |= {id(v) for group in stepper(optimizer).parameters() for v in group}
         left = [key for key, v in self._weights.tensors().items() if id(v) not in covered]
         if left and left != self._untrained:

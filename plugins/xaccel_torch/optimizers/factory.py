@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -12,26 +12,14 @@ from torch.optim import Optimizer
 import xaccel
 from xaccel.plugin import Group, OptimizerState, wrong_framework
 from xaccel_torch import shards
+from xaccel_torch.device import TorchDevice
 from xaccel_torch.optimizers import sharded, state
 from xaccel_torch.optimizers.gradients import GradientGuard, obstacle_to_fusing
 from xaccel_torch.optimizers.vendor.delegating import delegate
 from xaccel_torch.optimizers.vendor.libraries import OptimizerLibrary
 from xaccel_torch.placement import require_one_device
-from xaccel_torch.weights import TorchWeights
 
 _FLAGS = {"fused": {"fused": True}, "foreach": {"foreach": True}, "plain": {"foreach": False}}
-
-
-class OptimizerHost(Protocol):
-    """What the factory needs of its `TorchBackend`."""
-
-    name: str
-    device: torch.device
-    capabilities: xaccel.Capabilities
-    fused_optimizers: frozenset[str]
-    fused_dtypes: frozenset[torch.dtype]
-
-    def weights(self, model: object) -> TorchWeights | None: ...
 
 
 class TorchOptimizers(xaccel.OptimizerFactory):
@@ -44,7 +32,7 @@ class TorchOptimizers(xaccel.OptimizerFactory):
 
     libraries: ClassVar[Mapping[str, OptimizerLibrary]] = {}
 
-    def __init__(self, backend: OptimizerHost) -> None:
+    def __init__(self, backend: TorchDevice) -> None:
         self.backend = backend
 
     def collect(self, params: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 
 import xaccel
 from xaccel.plugin import Settings
+from xaccel_torch import shards
 
 
 @dataclass
@@ -93,3 +95,16 @@ def _start_late_momentum(optimizer: Optimizer, group: Settings) -> None:
         gradient = gradient + group["weight_decay"] * parameter.detach()
         share = group["dampening"] / group["momentum"]
         optimizer.state[parameter]["momentum_buffer"] = gradient * share
+
+
+def gradient_values(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """Each gradient there is as a dense tensor that can be changed in place: this rank's rows."""
+    found = []
+    for parameter in parameters:
+        gradient = parameter.grad
+        if gradient is not None and gradient.is_sparse:
+            parameter.grad = gradient.coalesce()  # A norm must see repeated rows as one.
+            found.append(parameter.grad.values())
+        elif gradient is not None:
+            found.append(shards.local(gradient))
+    return found

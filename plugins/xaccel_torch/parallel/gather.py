@@ -16,7 +16,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 import xaccel
-from xaccel.plugin import Array, Ranks, State
+from xaccel.plugin import Array, State
+from xaccel_torch.device import TorchDevice
 from xaccel_torch.tensors import dtype_name
 
 _ON_HOST, _ON_DEVICE, _GRADIENT = "gather", "gather(grad=True)", "a gather's backward pass"
@@ -46,8 +47,8 @@ class Gathers:
 
     current: ClassVar[Gathers | None] = None
 
-    def __init__(self, ranks: Ranks, group: Any, device: torch.device) -> None:
-        self._ranks, self._group, self._device = ranks, group, device
+    def __init__(self, device: TorchDevice) -> None:
+        self._ranks, self._group, self._device = device.mesh.data, device.groups.data, device.device
         self._batch = 0
         self.link: Tensor | None = None
 

@@ -1,24 +1,22 @@
 """DistributedDataParallel around a list of parameters, any of which a pass may leave unused.
 
-DDP's own search for unused parameters costs a collective in every update. Here those that a pass
-did not reach are given zeros afterwards, and which were used travels with the gradients.
+DDP's own search for unused parameters has to read from the device. Here those that a pass did not
+reach are given zeros afterwards, and the ranks tell each other on the host which were used.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from xaccel.plugin import Ranks
 from xaccel_torch import internals
-from xaccel_torch.parallel.buckets import Share, WeightedMean
-from xaccel_torch.parallel.groups import Groups
+from xaccel_torch.parallel.weighted_mean import MeanOverRanks, Share
 
 _REENTRANT = "CheckpointFunctionBackward"
 
@@ -33,28 +31,44 @@ class _Holder(nn.Module):
         pass
 
 
+class _Pass:
+    """A backward pass as DDP's communication hook sees it. With no `share`, nothing is sent."""
+
+    def __init__(self, group: Any) -> None:
+        self._mean = MeanOverRanks(group)
+        self.start(None, lambda: None)
+
+    def start(self, share: Share | None, before_waiting: Callable[[], None]) -> None:
+        self._share, self._before_waiting, self.done = share, before_waiting, False
+
+    def reduce(self, bucket: Any) -> torch.futures.Future[Tensor]:
+        """DDP reads no bucket until the backward pass ends, so the last one's call awaits all."""
+        buffer, self.done = bucket.buffer(), bucket.is_last()
+        if self._share is not None:
+            self._mean.send(buffer, self._share, last=self.done)
+            if self.done:
+                self._before_waiting()
+                self._mean.finish()
+        reduced: torch.futures.Future[Tensor] = torch.futures.Future()
+        reduced.set_result(buffer)
+        return reduced
+
+
 class GradientDdp:
-    """Averages the parameters' gradients over the ranks, in the backward pass inside `reducing`.
+    """Averages the parameters' gradients over the ranks, in the backward pass inside `reducing`."""
 
-    Attributes:
-        agreed: after `reducing`, whether any rank had each of its flags set.
-    """
-
-    def __init__(self, groups: Groups, ranks: Ranks, parameters: list[Tensor]) -> None:
-        self._ranks, self._parameters = ranks, parameters
+    def __init__(self, group: Any, parameters: list[Tensor]) -> None:
+        self.parameters = parameters
         self._reached: set[int] = set()
         self._filled: set[int] = set()  # Those that have no gradient but our zeros.
         self._missed: list[int] = []  # By the last pass that had a loss.
-        self._flags: Callable[[], list[bool]] = list
-        self.agreed: list[bool] = []
-        self._mine: list[bool] = []
-        self._mean = WeightedMean(groups, self._all_flags)
+        self._pass = _Pass(group)
         with _trainable(parameters):
             self._ddp = nn.parallel.DistributedDataParallel(
-                _Holder(parameters), process_group=groups.device
+                _Holder(parameters), process_group=group
             )
             self._nodes = [get_gradient_edge(parameter).node for parameter in parameters]
-        self._ddp.register_comm_hook(self._mean, lambda mean, bucket: mean.reduce(bucket))
+        self._ddp.register_comm_hook(self._pass, lambda state, bucket: state.reduce(bucket))
         self._hooks = [
             node.register_hook(functools.partial(_note, self._reached, place))
             for place, node in enumerate(self._nodes)
@@ -67,62 +81,69 @@ class GradientDdp:
 
     @contextlib.contextmanager
     def reducing(
-        self, loss: Tensor | None, share: Share, flags: Callable[[], list[bool]]
+        self,
+        loss: Tensor | None,
+        share: Share,
+        used_anywhere: Callable[[Sequence[bool]], Sequence[bool]],
     ) -> Iterator[None]:
-        """The scope of a backward pass from `loss`, if there is one."""
-        self._start(share)
-        internals.expect_backward(self._ddp)
-        self._flags = flags
-        unused = []
-        if self._missed and loss is not None:
-            # Buckets leave in order, so one that waits for an unused parameter holds up the rest.
-            graph = graph_of(loss)
-            if not any(node.name() == _REENTRANT for node in graph):  # It hides what it will reach.
-                unused = [place for place in self._missed if self._nodes[place] not in graph]
-                self._fill(unused)
-        yield
-        if self._mean.sums is None:
-            late = [place for place in range(len(self._nodes)) if place not in self._reached]
-            self._fill(late)
-            unused += late
-        if loss is not None:
-            self._missed = unused
-        sums = self._mean.sums or self._ranks.any(*self._mine)
-        count = len(self._parameters)
-        self.agreed = list(map(bool, sums[count:]))
-        for parameter, used in zip(self._parameters, sums):
-            if not used:  # An optimizer treats no gradient unlike a zero one.
-                parameter.grad = None
+        """The scope of a backward pass from `loss`, if there is one.
 
-    def _start(self, share: Share | None) -> None:
-        self._mean.start(share)
+        `used_anywhere` is told which parameters have a gradient here, while the last bucket
+        travels. It returns which have one on any rank.
+        """
+        used: list[bool] = []
         self._reached.clear()
         self._filled.clear()
+        self._pass.start(share, lambda: used.extend(used_anywhere(self._used_here())))
+        internals.expect_backward(self._ddp)
+        unused = []
+        try:
+            if self._missed and loss is not None:
+                # Buckets leave in order, so one that waits for an unused parameter delays the rest.
+                graph = graph_of(loss)
+                if not any(node.name() == _REENTRANT for node in graph):  # It hides its graph.
+                    unused = [place for place in self._missed if self._nodes[place] not in graph]
+                    self._fill(unused)
+            yield
+            if not self._pass.done:
+                late = [place for place in range(len(self._nodes)) if place not in self._reached]
+                self._fill(late)
+                unused += late
+        finally:
+            self._pass.start(None, lambda: None)  # DDP holds it, and must not keep us alive.
+        if loss is not None:
+            self._missed = unused
+        for parameter, is_used in zip(self.parameters, used):
+            if not is_used:  # An optimizer treats no gradient unlike a zero one.
+                parameter.grad = None
 
-    def _all_flags(self) -> list[bool]:
-        """Whether each parameter has a gradient here, and then the caller's."""
-        used = [each.grad is not None for each in self._parameters]
+    def _used_here(self) -> list[bool]:
+        used = [each.grad is not None for each in self.parameters]
         for place in self._filled:
             used[place] = False
-        self._mine = [*used, *self._flags()]
-        return self._mine
+        return used
 
     def _fill(self, places: list[int]) -> None:
-        self._filled.update(place for place in places if self._parameters[place].grad is None)
-        chosen = [self._parameters[place] for place in places]
+        """Each zero is one number, so the gradients themselves are all the memory this takes."""
+        self._filled.update(place for place in places if self.parameters[place].grad is None)
+        chosen = [self.parameters[place] for place in places]
         with _trainable(chosen):
-            torch.autograd.backward(chosen, [torch.zeros_like(each) for each in chosen])
+            torch.autograd.backward(chosen, [each.new_zeros(()).expand_as(each) for each in chosen])
 
     def _fix_buckets(self) -> None:
         """DDP lays out its buckets by its first pass. A sum's rounding depends on that layout, so
         the first pass is one of our own, and a resumed run gets the same as an unbroken one."""
-        with gradients_kept(self._parameters):
-            self._start(None)
-            places = list(reversed(range(len(self._parameters))))
+        gradients = [each.grad for each in self.parameters]
+        places = list(reversed(range(len(self.parameters))))
+        with torch.enable_grad():
             for passes in ([[place] for place in places], [places]):  # The second lays them out.
+                for parameter in self.parameters:
+                    parameter.grad = None
                 self._ddp()
                 for chosen in passes:
                     self._fill(chosen)
+        for parameter, gradient in zip(self.parameters, gradients):
+            parameter.grad = gradient
 
 
 def _note(reached: set[int], place: int, *_: object) -> None:
@@ -139,20 +160,6 @@ def graph_of(root: Tensor) -> set[Any]:
             found.add(node)
             waiting += [child for child, _ in node.next_functions]
     return found
-
-
-@contextlib.contextmanager
-def gradients_kept(parameters: list[Tensor]) -> Iterator[None]:
-    """Inside, the parameters start with no gradients. They get their own back on leaving."""
-    gradients = [each.grad for each in parameters]
-    for parameter in parameters:
-        parameter.grad = None
-    try:
-        with torch.enable_grad():
-            yield
-    finally:
-        for parameter, gradient in zip(parameters, gradients):
-            parameter.grad = gradient
 
 
 @contextlib.contextmanager

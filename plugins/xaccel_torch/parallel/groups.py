@@ -33,6 +33,15 @@ class Groups:
     def size(self) -> int:
         return 1 if self.host is None else int(self.host.size())
 
+    @property
+    def data(self) -> Any:
+        """The device's group along the mesh's data axis, over which gradients are averaged."""
+        return self.device
+
+    @property
+    def data_size(self) -> int:
+        return 1 if self.data is None else int(self.data.size())
+
     @classmethod
     def join(cls, cluster: Cluster, collectives: str | None) -> Groups:
         if dist.is_available() and dist.is_initialized():

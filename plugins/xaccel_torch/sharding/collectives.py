@@ -16,8 +16,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from xaccel_torch import internals, shards
+from xaccel_torch.sharding.collective_order import Collective
 from xaccel_torch.sharding.guards import CopyGuard
-from xaccel_torch.sharding.turns import Collective
 
 
 class Layout(NamedTuple):
@@ -37,7 +37,7 @@ class Owner(Protocol):
     def wait_for(self, collective: Collective) -> None: ...
     def standing_in(self) -> AbstractContextManager[object]: ...
     def is_idle(self) -> bool: ...
-    def is_muted(self) -> bool: ...
+    def sends_zeros(self) -> bool: ...
 
 
 class _Call:
@@ -115,7 +115,7 @@ class Unit:
             return
         self._unreduced = False
         self._owner.wait_for(self.reduce)
-        self._reduce_scatter(mine, whole.zero_() if self._owner.is_muted() else whole)
+        self._reduce_scatter(mine, whole.zero_() if self._owner.sends_zeros() else whole)
 
     @torch.no_grad()
     def _stand_in_gather(self) -> None:

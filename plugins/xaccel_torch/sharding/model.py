@@ -18,10 +18,10 @@ from xaccel_torch import internals, shards
 from xaccel_torch.parallel.gather import needs_gradient
 from xaccel_torch.parallel.groups import Groups
 from xaccel_torch.placement import SHARDED, move
+from xaccel_torch.sharding.collective_order import Collective, Plans, Point
 from xaccel_torch.sharding.collectives import Layout, Unit
 from xaccel_torch.sharding.guards import CopyGuard, require_no_hooks
 from xaccel_torch.sharding.passes import Passes
-from xaccel_torch.sharding.turns import Collective, Plans, Point
 from xaccel_torch.sharding.units import NORMS
 from xaccel_torch.tensors import HALVES
 
@@ -47,7 +47,7 @@ class ShardedModel:
     """Shards a model whose parameters are on the meta device, and gives them empty memory.
 
     Attributes:
-        plans: see `turns`. None where the ranks may run different units.
+        plans: see `collective_order`. None where the ranks may run different units.
         whole: the parameters that every rank holds: scalars, and any added since.
         gathered_as: the dtype in which weights are gathered, if it is not their own.
     """
@@ -148,8 +148,8 @@ class ShardedModel:
     def is_idle(self) -> bool:
         return self.passes.idle
 
-    def is_muted(self) -> bool:
-        return self.passes.muted
+    def sends_zeros(self) -> bool:
+        return self.passes.sends_zeros
 
     def _start(self) -> None:
         """FSDP takes its dtypes from what is trainable at the first pass, so let that be all."""
@@ -200,7 +200,7 @@ class ShardedModel:
             self.passes.share_buffers(internals.buffer_finder(self.model)())
             with self.passes.forward(self, name):
                 result = self.call(compute)
-                self.passes.turns.meet(Point.END)
+                self.passes.order.meet(Point.END)
         # Or else the model would be left holding copies of its weights. But only a tensor among
         # the outputs can have them gathered again, and a distribution, say, shows none.
         if not torch.is_grad_enabled() or any(map(needs_gradient, tree.leaves(result))):

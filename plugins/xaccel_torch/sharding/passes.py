@@ -8,15 +8,15 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 import xaccel
 from xaccel.plugin import Ranks, note_progress
 from xaccel_torch import internals
 from xaccel_torch.parallel.groups import Groups
+from xaccel_torch.parallel.weighted_mean import MeanOverRanks, Share
+from xaccel_torch.sharding.collective_order import Collective, CollectiveOrder, Plans, Point
 from xaccel_torch.sharding.collectives import Unit
-from xaccel_torch.sharding.turns import Collective, Plans, Point, Turns
 
 
 class Member(Protocol):
@@ -35,20 +35,20 @@ class Passes:
 
     Attributes:
         idle: whether this rank has no rows in the pass under way.
-        muted: whether its gradients are to count as zeros.
+        sends_zeros: whether its gradients are to count as zeros.
     """
 
     def __init__(self, ranks: Ranks, groups: Groups, device: torch.device) -> None:
         self._ranks, self._groups, self._module = ranks, groups, getattr(torch, device.type)
-        self.turns = Turns(ranks)
-        self.idle = self.muted = self.in_scope = self._learning = False
+        self.order = CollectiveOrder(ranks)
+        self.idle = self.sends_zeros = self.in_scope = self._learning = False
         self._stream: Any = None
         self._members: dict[int, Member] = {}  # Those that have run, and await a backward pass.
 
     @contextlib.contextmanager
     def forward(self, model: Member, name: Hashable, *, idle: bool = False) -> Iterator[None]:
         """The scope of a forward pass, which must end with a meeting."""
-        if self.turns.in_pass:  # An error cut a backward pass short.
+        if self.order.in_pass:  # An error cut a backward pass short.
             self.abandon()
         self._learning = torch.is_grad_enabled()
         self.involve(model)
@@ -65,17 +65,15 @@ class Passes:
             yield
 
     def finish_backward(self, more: bool = False) -> bool:
-        """Complete the gradients. Return whether any rank has `more` batches for this update."""
+        """Complete the sharded gradients. Return whether any rank has `more` micro-batches."""
         members = [self._members[number] for number in sorted(self._members)]
         self._members, self._learning = {}, False
         units = [unit for member in members for unit in member.units]
         alike = [(u, m) for m in members if m.plans is not None for u in m.units[1:]]
-        whole = [p for member in members for p in member.whole if p.requires_grad]
         flags = [
             [more],
             *([u.entered, m.units[0].entered and not u.entered] for u, m in alike),
             *(unit.used for unit in units),
-            [parameter.grad is not None for parameter in whole],
         ]
         found = iter(self._ranks.any(*itertools.chain(*flags)))
         answers = iter([list(itertools.islice(found, len(each))) for each in flags])
@@ -83,8 +81,6 @@ class Passes:
         unlike = [unit.name for unit, _ in alike if all(next(answers))]
         for unit in units:
             unit.finish_backward(next(answers))
-        for parameter in itertools.compress(whole, next(answers)):
-            self._average(parameter)
         if unlike:
             raise xaccel.ConfigError(
                 f"Only some ranks ran {', '.join(unlike[:8])}{' and more' * (len(unlike) > 8)}. If "
@@ -93,15 +89,15 @@ class Passes:
         return more
 
     def wait_for(self, model: Member, collective: Collective) -> None:
-        if not self.turns.in_pass and internals.in_backward_pass():
+        if not self.order.in_pass and internals.in_backward_pass():
             self._follow_own_backward(model)
-        elif not self.turns.backward and internals.in_backward_pass():
+        elif not self.order.backward and internals.in_backward_pass():
             raise xaccel.ConfigError(
                 "A step cannot take gradients through a sharded model, as a gradient penalty does. "
                 "Leave that part of the model whole."
             )
         self.involve(model)
-        self.turns.wait_for(collective)
+        self.order.wait_for(collective)
         note_progress()
 
     def involve(self, model: Member) -> None:
@@ -121,7 +117,7 @@ class Passes:
 
     def abandon(self) -> None:
         members, self._members = self._members.values(), {}
-        self.turns.end()
+        self.order.end()
         for member in members:
             member.release()
             for unit in member.units:
@@ -131,9 +127,11 @@ class Passes:
         """A script has called `backward` itself. The ranks agree on which models it may reach."""
 
         def finish() -> None:
-            self.turns.meet(Point.END)
-            self.turns.end()
+            self.order.meet(Point.END)
+            self.order.end()
+            members = [self._members[number] for number in sorted(self._members)]
             self.finish_backward()
+            self._average([p for member in members for p in member.whole if p.requires_grad])
 
         first = self._members[min(self._members)] if self._members else model
         guess = [root.gather for root in first.units[:1] if root.parameters]
@@ -152,8 +150,8 @@ class Passes:
         idle: bool,
         backward: bool,
     ) -> None:
-        self.idle, self.muted, self._stream = idle, False, self._module.current_stream()
-        self.turns.begin(model.plans, name, guess, backward=backward)
+        self.idle, self.sends_zeros, self._stream = idle, False, self._module.current_stream()
+        self.order.begin(model.plans, name, guess, backward=backward)
 
     @contextlib.contextmanager
     def _scope(self, model: Member) -> Iterator[None]:
@@ -171,14 +169,13 @@ class Passes:
             raise
         finally:
             self.in_scope = False
-            self.turns.end()
+            self.order.end()
 
-    def _average(self, parameter: Tensor) -> None:
+    def _average(self, whole: list[Tensor]) -> None:
         """What earlier batches left is the same on every rank, so the mean keeps it."""
-        mine = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-        total = mine.to_dense().contiguous()
-        dist.all_reduce(total, group=self._groups.device)
-        parameter.grad = total.div_(self._groups.size)
+        used = self._ranks.any(*(p.grad is not None for p in whole)) if whole else ()
+        share = Share.equal(self._groups.data_size)
+        MeanOverRanks(self._groups.data).of_gradients(itertools.compress(whole, used), share)
 
 
 def _backward_order(units: list[Unit]) -> list[Collective]:

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import os
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,6 +14,7 @@ from torch import nn
 import xaccel
 from xaccel.plugin import Ranks, flag, is_keras, path, whole, wrong_framework
 from xaccel_torch import internals, shards
+from xaccel_torch.device import TorchDevice
 from xaccel_torch.optimizers import sharded as optimizers
 from xaccel_torch.parallel.groups import Groups
 from xaccel_torch.placement import move, require_whole
@@ -24,22 +25,11 @@ from xaccel_torch.sharding.filling import Filling
 from xaccel_torch.sharding.guards import require_no_hooks
 from xaccel_torch.sharding.passes import Passes
 
-
-class ShardHost(Protocol):
-    """What sharding needs of its `TorchBackend`."""
-
-    name: str
-    device: torch.device
-    precision: str
-    groups: Groups
-    ranks: Ranks
-
-
 _passes: list[Passes] = []  # One for the process, whichever backend object shards a model.
 
 
 def shard(
-    host: ShardHost,
+    host: TorchDevice,
     model: nn.Module,
     weights: str | os.PathLike[str] | None,
     units: Iterable[Any] | None,
@@ -79,7 +69,7 @@ def shard(
         _fill_shards(host, model, filling, chosen, layout, branches)
 
 
-def _fill_whole(host: ShardHost, model: nn.Module, filling: Filling) -> None:
+def _fill_whole(host: TorchDevice, model: nn.Module, filling: Filling) -> None:
     for slot in [*filling.parameters, *filling.buffers]:
         if slot.tensor.is_meta:
             memory = torch.empty_like(slot.tensor, device=host.device)
@@ -93,7 +83,7 @@ def _fill_whole(host: ShardHost, model: nn.Module, filling: Filling) -> None:
 
 
 def _fill_shards(
-    host: ShardHost,
+    host: TorchDevice,
     model: nn.Module,
     filling: Filling,
     units: dict[str, nn.Module],
@@ -128,7 +118,7 @@ def _layout(groups: Groups, device_type: str, replicas: int) -> Layout:
     return Layout(mesh, across, groups.size)
 
 
-def _check(host: ShardHost, model: nn.Module, replicas: int) -> None:
+def _check(host: TorchDevice, model: nn.Module, replicas: int) -> None:
     if not isinstance(model, nn.Module):
         raise wrong_framework("torch", model)
     if is_keras(model):

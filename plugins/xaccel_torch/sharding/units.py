@@ -27,8 +27,8 @@ def choose(model: nn.Module, given: Iterable[Any] | None) -> dict[str, nn.Module
     chosen = _by_default(model) if given is None else _as_given(model, given)
     wanted = {id(module) for module in chosen if any(True for _ in module.parameters())}
     wanted.discard(id(model))
-    while torn := _sharing_weights(model, wanted):
-        wanted -= torn
+    while tied := _sharing_weights(model, wanted):
+        wanted -= tied
     return {name: module for name, module in model.named_modules() if id(module) in wanted}
 
 

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 
 from xaccel.plugin import Culprit
 from xaccel_torch import internals, shards, watching
-from xaccel_torch.training.update import OverflowFlag
+from xaccel_torch.device import TorchDevice
 
 
 class DivergenceTracer:
     """Checks each module's outputs and gradients. `found` is the first culprit so far."""
 
-    def __init__(self, flag: OverflowFlag, modules: Mapping[str, nn.Module]) -> None:
-        self._flag, self._modules = flag, modules
+    def __init__(self, device: TorchDevice, modules: Mapping[str, nn.Module]) -> None:
+        self._device, self._modules = device, modules
         self._open: list[str | None] = [None]  # The calls under way, inside the step.
         self._claimed: set[Any] = set()
         self._suspect: Culprit | None = None
@@ -52,20 +52,20 @@ class DivergenceTracer:
 
     def _check(self, name: str | None, tensors: list[Tensor]) -> None:
         """`tensors` come from that module's own code."""
-        if self.found is None and self._flag.read_overflow_flag():
+        if self.found is None and self._device.read_overflow_flag():
             self.found = Culprit(name, backward=False, saturated=True)
-        spoilt = any(map(_is_spoilt, tensors))
-        if tensors and not spoilt and self._only_minus_infinity:  # It was a mask, and is used up.
+        bad = any(map(_is_bad, tensors))
+        if tensors and not bad and self._only_minus_infinity:  # It was a mask, and is used up.
             self._suspect = None
-        if spoilt:
+        if bad:
             harmless = all((tensor < torch.inf).all() for tensor in tensors)
             self._only_minus_infinity = harmless and (
                 self._only_minus_infinity or not self._suspect
             )
-        if spoilt and self._suspect is None:
+        if bad and self._suspect is None:
             own = self._modules[name].parameters() if name is not None else ()
             sound = all(shards.local(weight).isfinite().all() for weight in own)
-            self._suspect = Culprit(name, backward=False, spoilt_weights=not sound)
+            self._suspect = Culprit(name, backward=False, bad_weights=not sound)
         waiting = [tensor.grad_fn for tensor in tensors]
         while waiting:
             node: Any = waiting.pop()
@@ -76,13 +76,13 @@ class DivergenceTracer:
 
     def _check_backward(self, name: str | None, gradients: Any, _: Any) -> None:
         if self.found is None and self._counts:
-            saturated = self._flag.read_overflow_flag()
+            saturated = self._device.read_overflow_flag()
             if saturated or not all(g.isfinite().all() for g in watching.floats(gradients)):
                 self.found = Culprit(name, backward=True, saturated=saturated)
 
 
 @torch.no_grad()
-def _is_spoilt(tensor: Tensor) -> bool:
+def _is_bad(tensor: Tensor) -> bool:
     """A constant may hold minus infinity, as a mask does."""
     sound = tensor.isfinite() if tensor.requires_grad else tensor < torch.inf
     return not sound.all()

@@ -30,9 +30,9 @@ def copying_metrics(step: Callable[..., Metrics], device: torch.device) -> Calla
     return step if device.type == "cpu" else copying
 
 
-def keeping_gradients(parameters: list[Tensor], last: bool) -> AbstractContextManager[object]:
-    """The scope of a backward pass. The gradients of a window's last are used before the next."""
-    if last or not internals.has_run_compiled_code():
+def keep_gradients(parameters: list[Tensor]) -> AbstractContextManager[object]:
+    """The scope of a backward pass whose gradients must outlast the next forward pass."""
+    if not internals.has_run_compiled_code():
         return _NOTHING_TO_DO
     return _copying_gradients([p for p in parameters if p.grad is None and not p.is_cpu])
 
@@ -46,3 +46,13 @@ def _copying_gradients(parameters: list[Tensor]) -> Iterator[None]:
 
 def _copy(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) else value
+
+
+def with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:
+    """torch compiles one code object only 8 times, and the phases would share that allowance."""
+
+    def call(*arguments: Any) -> Any:
+        return function(*arguments)
+
+    call.__code__ = call.__code__.replace()
+    return call

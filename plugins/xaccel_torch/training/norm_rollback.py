@@ -9,13 +9,10 @@ from xaccel_torch import internals
 
 
 class NormRollback:
-    def __init__(self) -> None:
-        self._tensors: list[Tensor] = []
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._tensors = tensors
         self._copies: list[Tensor] = []
         self._remembered = False
-
-    def watch(self, tensors: list[Tensor]) -> None:
-        self._tensors, self._copies = tensors, []
 
     @torch.no_grad()
     def remember(self) -> None:

@@ -4,32 +4,29 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, Protocol, cast
+from typing import Any
 
 import torch
 
 import xaccel
+from xaccel_torch.device import TorchDevice
 from xaccel_torch.training.arithmetic import widened
 from xaccel_torch.training.leftovers import Leftovers
-from xaccel_torch.training.update import OverflowFlag, clear, update
-
-
-class ScalerHost(OverflowFlag, Protocol):
-    """What the scaler needs of a `TorchBackend` that a plain `Backend` lacks."""
-
-    has_prepared: bool
+from xaccel_torch.training.stepping import step_optimizers
 
 
 class TorchScaler(xaccel.LossScaler):
     """All gradients are at the scale of the last `scale`, even if a step has moved it since."""
 
-    def __init__(self, backend: xaccel.Backend, initial: float, **policy: Any) -> None:
+    backend: TorchDevice
+
+    def __init__(self, backend: TorchDevice, initial: float, **policy: Any) -> None:
         super().__init__(backend, initial, **policy)
         self._used: float | None = None
         self._leftovers = Leftovers(backend.ranks)
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
-        cast(ScalerHost, self.backend).open_window()
+        self.backend.begin_gradients()
         scaled = widened(loss) * self.value
         if scaled.requires_grad:
             self._leftovers.before_backward(scaled)
@@ -46,23 +43,25 @@ class TorchScaler(xaccel.LossScaler):
                 "On torch, leave out gradients: scaler.scale(loss).backward() puts them on the "
                 "parameters."
             )
-        backend, host = self.backend, cast(ScalerHost, self.backend)
+        backend = self.backend
         groups = [group for each in optimizers for group in backend.optimizers.parameters(each)]
         parameters = [parameter for group in groups for parameter in group]
         if backend.world_size == 1 and all(parameter.grad is None for parameter in parameters):
             raise xaccel.ConfigError(
                 "No parameter has a gradient. Call scaler.scale(loss).backward() before step."
             )
-        if backend.world_size > 1 and not host.has_prepared:
-            host.has_prepared = True  # Say it once: the loop may reduce gradients by itself.
+        if backend.world_size > 1 and not backend.has_prepared:
+            backend.has_prepared = True  # Say it once: the loop may reduce gradients by itself.
             backend.ranks.notice(
                 "backend.prepare was never called. Unless you average the gradients yourself, "
                 "each rank is training a model of its own."
             )
         self._leftovers.before_step(optimizers)
-        applied = update(backend.ranks, host, optimizers, self._used or self.value, clip_norm)
-        saturated = not applied and host.read_overflow_flag()
-        clear(host, parameters)
+        applied = step_optimizers(backend, optimizers, self._used or self.value, clip_norm)
+        saturated = not applied and backend.read_overflow_flag()
+        for parameter in parameters:
+            parameter.grad = None
+        backend.end_gradients()
         self._leftovers.after_step()
         if saturated:  # Other optimizers' gradients look finite, and the flag will be cleared.
             self._leftovers.multiply(math.nan)

@@ -1,9 +1,8 @@
 """Lets a runner's step call `gather`, although a rank without rows does not run the step.
 
-That rank takes part from its next gather, or from the end of the update or the pass. But it must
-first learn whether to, and an update that gathers nothing must send nothing more for that. So an
-update's first gather is announced where such a rank is waiting: in the reduction of gradients, the
-first time, and from then on in an all-reduce of the counts, which is far cheaper to repeat.
+That rank takes part from its next gather, or from the end of the update or the evaluation. To know
+whether it must, it asks the other ranks before the update's last backward pass. An update in which
+every rank is known to have rows, and no step gathers, sends no message for this.
 """
 
 from __future__ import annotations
@@ -11,17 +10,12 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
 
-import torch
-from torch import Tensor
-
-from xaccel.plugin import Average, Ranks, State
+from xaccel.plugin import State
+from xaccel_torch.device import TorchDevice
 from xaccel_torch.parallel.gather import Gathers
-from xaccel_torch.parallel.strategy import Strategy
-from xaccel_torch.training.accumulation import LossWeighter
+from xaccel_torch.training.gradients import Gradients
 
-_T = TypeVar("_T")
 _BACKWARD, _END = "the backward pass", "the end"
 
 
@@ -29,88 +23,55 @@ class StepGathers(Gathers):
     """The gathers of one engine's steps.
 
     Attributes:
-        parameters: those whose gradients `weighter` keeps in proportion.
-        announced: whether every rank knows to come to the next exchange.
+        has_gathered: whether this rank knows that the update's steps gather.
     """
 
     def __init__(
-        self,
-        ranks: Ranks,
-        group: Any,
-        device: torch.device,
-        weighter: LossWeighter,
-        strategy: Strategy,
+        self, device: TorchDevice, gradients: Gradients, any_rank_gathers: Callable[[bool], bool]
     ) -> None:
-        super().__init__(ranks, group, device)
-        self._weighter, self._strategy = weighter, strategy
-        self.parameters: list[Tensor] = []
-        self.reset()
+        super().__init__(device)
+        self._gradients, self._any_rank_gathers = gradients, any_rank_gathers
+        self.start_update()
 
-    def reset(self) -> None:
-        """Start counting batches again."""
-        self._batch, self.link = 0, None
-        self.announced = False
+    def start_update(self) -> None:
+        self._batch, self.link, self.has_gathered = 0, None, False
 
-    def next_batch(self) -> None:
+    def micro_batch(self) -> contextlib.AbstractContextManager[None]:
+        """The scope of a step, whose gathers come here. A rank without rows enters it too."""
         self._batch, self.link = self._batch + 1, None
-
-    def around(self, step: Callable[..., _T]) -> Callable[..., _T]:
-        """`step`, with its gathers sent here. Each call is one batch."""
-
-        def counted(*arguments: Any) -> _T:
-            self.next_batch()
-            with self.as_current():
-                return step(*arguments)
-
-        return counted if self._ranks.size > 1 else step
+        return self.as_current()
 
     @contextlib.contextmanager
     def backward_pass(self) -> Iterator[None]:
-        """The scope of a pass from `link`. It must start by weighing the batch as `shared`."""
+        """The scope of a pass from `link`, which must start by finding a common divisor."""
         self._meet(_BACKWARD)
         with self.as_current():  # Activation checkpointing gathers again.
             yield
         self.link = None
 
-    def end_update(self, *, idle: bool) -> bool:
-        """After this rank's last batch, or in its place if `idle`: see the other ranks' out.
-
-        Return whether the gradients are still to be reduced.
-        """
-        if idle and not self.announced and self._ranks.size > 1:
-            if self._weighter.sums_early:
-                self.announced = self._weighter.hears_announcement()
-            elif self._strategy.reduce_unless_announced(self._weighter.share()):
-                return False
-            else:
-                self.announced = self._weighter.sums_early = True
-        if self.announced:
+    def end_update(self, all_ranks_busy: bool) -> None:
+        """After this rank's last step: take part in whatever the other ranks still gather."""
+        if self.has_gathered or (not all_ranks_busy and self._any_rank_gathers(False)):
             self._finish()
-        return True
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        """A pass that has no all-reduce to announce in, and so always ends with an exchange."""
-        self.announced = True
-        try:
-            yield
-            self._finish()
-        finally:
-            self.reset()
+        """The scope of a whole evaluation, which always ends with an exchange."""
+        self._batch, self.has_gathered = 0, True
+        yield
+        self._finish()
 
     def _finish(self) -> None:
-        self._batch, self.announced = sys.maxsize, True
+        self._batch, self.has_gathered = sys.maxsize, True
         self._meet(_END)
 
     def _meet(self, action: str, value: State = None) -> list[State]:
-        if not self.announced:
-            self.announced = True
-            (self._weighter if self._weighter.sums_early else self._strategy).announce()
-            self._weighter.sums_early = True
+        if not self.has_gathered:
+            self.has_gathered = self._any_rank_gathers(True)
         return super()._meet(action, value)
 
     def _take_part(self, action: str, values: list[State]) -> None:
         if action == _BACKWARD:
-            self._weighter.weigh(Average(0.0, 0), False, self.parameters, shared=True)
+            self._gradients.backward(None, None, False, common=True)
         else:
             super()._take_part(action, values)

@@ -168,7 +168,7 @@ def test_without_a_timeout_a_stall_in_training_is_reported_once_and_the_job_goes
 
 def test_a_rank_that_cannot_act_on_sigterm_says_where_it_is_and_ends(script, by_hand):
     script("""
-        from xaccel.callbacks.signals import on_sigterm
+        from xaccel.training.signals import on_sigterm
         with on_sigterm(print, alone=True):
             ctypes.PyDLL(None).write(1, b"blocked\\n", 8), hold_the_lock()
     """)

@@ -55,7 +55,7 @@ class Faults(xaccel.Callback):
         for update, size in PLAN.get("stages", []):
             if runner.updates == update and backend.world_size != size:
                 backend.print(f"waiting at update {update}", flush=True)
-                while not backend.all_reduce(int(runner._loop.stop_asked)):
+                while not backend.all_reduce(int(runner._agreement.stop_requested)):
                     time.sleep(0.2)
 
 

@@ -13,28 +13,30 @@ from torch.utils.checkpoint import checkpoint
 import xaccel
 
 backend = xaccel.get_backend()
-ON_HOST = backend.capabilities.accelerator  # There the flags cannot be read from the gradients.
 
 
-def so_far():
-    return [group._get_sequence_number_for_group() for group in vars(backend.groups).values()]
-
-
-def counted(data, model=None, step=None, **options):
-    """The commonest collectives between two updates: on the device's group, and on the host's."""
+def counted(data, model=None, **options):
+    """The commonest messages between two updates: on the device's group, and between the hosts."""
     model, marks = model or nn.Linear(2, 1), []
 
-    def marking(model, batch):
-        marks.append(so_far())
-        return (step or (lambda model, batch: model(batch[0]).square().mean()))(model, batch)
+    def step(model, batch):
+        collectives = (group._get_sequence_number_for_group() for group in groups)
+        marks.append([*collectives, union.call_count])
+        return model(batch[0]).square().mean()
 
+    groups = backend.groups.device, backend.groups.host
     optimizer = backend.optimizers.create("sgd", model, lr=0.01)
-    backend.runner(model, optimizer, marking, progress=True, **options).train_epoch(data)
+    with mock.patch.object(backend.ranks, "union", wraps=backend.ranks.union) as union:
+        backend.runner(model, optimizer, step, progress=True, **options).train_epoch(data)
     marks = torch.tensor(marks[:: options.get("accumulate", 1)])
-    return collections.Counter(map(tuple, marks.diff(dim=0).tolist())).most_common(1)[0][0]
+    (device, gloo, flags), _ = collections.Counter(
+        map(tuple, marks.diff(dim=0).tolist())
+    ).most_common(1)[0]
+    assert gloo == 0
+    return device, flags
 
 
-def an_ordinary_update_makes_one_collective():
+def every_device_sends_the_messages_that_the_manual_lists():
     x = torch.randn(64, 2)
     loader, own = backend.loader((x,), batch_size=2), [(rows,) for rows in x.split(4)]
     sampled = torch.utils.data.TensorDataset(x)
@@ -44,14 +46,33 @@ def an_ordinary_update_makes_one_collective():
         nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 1)),
     )
     unused.spare = nn.Linear(1, 1)
-    one = (1, ON_HOST)
-    assert [counted(data) for data in (loader, own, sampled)] == [one] * 3
-    assert [counted(loader, model) for model in (unused, frozen)] == [one] * 2
-    assert counted(loader, accumulate=2, clip_norm=1.0) == one
-    assert counted(loader, callbacks=[xaccel.callbacks.Log(id, every=99)][: backend.rank]) == one
-    if not backend.capabilities.saturates:
-        assert counted(loader, scaler=backend.loss_scaler(2.0)) == one
-    assert counted(iter(own)) == (1, ON_HOST + 1)  # Nobody knows whether it has another batch.
+    ordinary, one_more = (1, 2), (1, 3)
+    assert [counted(data) for data in (loader, own)] == [ordinary] * 2
+    assert [counted(loader, model) for model in (unused, frozen)] == [ordinary] * 2
+    assert counted(loader, accumulate=2, clip_norm=1.0) == ordinary
+    logs = [xaccel.callbacks.Log(id, every=99)][: backend.rank]
+    assert counted(loader, callbacks=logs) == ordinary
+    scaled = counted(loader, scaler=backend.loss_scaler(2.0))
+    assert scaled == (one_more if backend.capabilities.saturates else ordinary)
+    assert [counted(data) for data in (sampled, iter(own))] == [one_more] * 2
+    assert counted(backend.loader((x,), global_batch_size=1)) == one_more  # One rank is idle.
+
+
+def a_stop_draws_nothing_from_the_next_batch():
+    def batches():
+        while True:
+            read.append(1)
+            yield torch.rand(1, 1)
+
+    def step(model, batch):
+        if backend.rank == 1 and runner.updates == 2:
+            runner.stop()
+        return model(batch).mean()
+
+    read, model = [], nn.Linear(1, 1)
+    runner = backend.runner(model, backend.optimizers.create("sgd", model, lr=0.1), step)
+    runner.fit(batches(), updates=9)
+    assert (runner.updates, len(read)) == (3, 3)
 
 
 def one_ranks_stop_ends_every_rank_after_that_update():
@@ -135,7 +156,8 @@ def whole_updates_fall_back_to_compiling_the_step():
 
 
 def main():
-    an_ordinary_update_makes_one_collective()
+    every_device_sends_the_messages_that_the_manual_lists()
+    a_stop_draws_nothing_from_the_next_batch()
     one_ranks_stop_ends_every_rank_after_that_update()
     a_steps_own_collective_carries_gradients_at_one_scale()
     with mock.patch("xaccel_torch.internals.collectives_counter", return_value=None):

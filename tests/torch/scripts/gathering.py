@@ -178,15 +178,29 @@ def a_compiled_model_is_prepared_once():
         assert not prepared.require_backward_grad_sync
 
 
-def an_update_without_a_gather_sends_its_gradients_alone():
-    runner = make(lambda model, batch: model(*batch[:2])[0].mean())
+def a_rank_without_rows_adds_no_collective_on_the_device():
+    counts = []
+
+    class Count(xaccel.Callback):
+        def on_update(self, runner):
+            counts.append(backend.groups.device._get_sequence_number_for_group())
+
+    runner = make(lambda model, batch: model(*batch[:2])[0].mean(), callbacks=[Count()])
+    runner.train_epoch(loader(1))  # The first rank alone has a row.
+    assert counts == list(range(counts[0], counts[0] + 11))
+
+
+def a_step_may_first_gather_when_a_rank_has_no_rows():
+    def step(model, batch):
+        a, _ = model(*batch[:2])
+        return (backend.gather(a, grad=True) if batch[2][0] == 10 else a).square().sum(1).mean()
+
+    def plain(model, batch, gather):
+        return model(*batch[:2])[0].square().sum(1).mean()
+
+    runner = make(step)
     runner.train_epoch(loader(5))
-    engine, batch = runner._engine, next(iter(loader(1)))  # The first rank alone has a row.
-    with engine.training():
-        before = [group._get_sequence_number_for_group() for group in vars(backend.groups).values()]
-        engine.run_window(iter([(batch, 1, True) if backend.is_main else (None, 0, True)]))
-        after = [group._get_sequence_number_for_group() for group in vars(backend.groups).values()]
-    assert after == [before[0] + 1, before[1] + backend.capabilities.accelerator]  # The flags.
+    expect_same(runner.model, reference([(plain, "")], 5, 1))
 
 
 def any_dtype_is_joined_and_mistakes_are_explained():
@@ -231,7 +245,8 @@ def main():
     an_overflow_in_fp16_is_skipped_by_all()
     ones_own_loop_accumulates()
     a_compiled_model_is_prepared_once()
-    an_update_without_a_gather_sends_its_gradients_alone()
+    a_rank_without_rows_adds_no_collective_on_the_device()
+    a_step_may_first_gather_when_a_rank_has_no_rows()
     any_dtype_is_joined_and_mistakes_are_explained()
 
 

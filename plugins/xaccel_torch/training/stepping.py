@@ -1,78 +1,52 @@
-"""One update from the gradients on the parameters: unscale, check, clip, step, clear."""
+"""Steps the optimizers on the gradients that the parameters have: unscale, check, clip, step."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from xaccel.plugin import Ranks, clip_factor
+from xaccel.plugin import clip_factor
 from xaccel_torch import internals, shards
-from xaccel_torch.optimizers.gradients import GradientGuard
+from xaccel_torch.device import TorchDevice
+from xaccel_torch.optimizers.gradients import GradientGuard, gradient_values
 from xaccel_torch.optimizers.state import parameters_of
 
 
-class OverflowFlag(Protocol):
-    """The flag of a device that saturates. `TorchBackend` is one, and describes the methods."""
-
-    def open_window(self) -> None: ...
-    def close_window(self) -> None: ...
-    def read_overflow_flag(self) -> bool: ...
-
-
-def update(
-    ranks: Ranks,
-    flag: OverflowFlag,
+def step_optimizers(
+    device: TorchDevice,
     optimizers: Sequence[Optimizer],
     scale: float | None,
     clip_norm: float | None,
     on_norm: Callable[[Tensor], None] | None = None,
+    same_gradients: bool = False,
 ) -> bool:
     """Step every optimizer or none, and return which. Only a `scale` makes it wait for the device.
 
     The kernels never see a scale or an overflow: some ignore them, and none would skip together.
-    `on_norm` is given the gradients' norm, unscaled and before clipping.
+    `on_norm` is given the gradients' norm, unscaled and before clipping. `same_gradients` says
+    that every rank has the same ones.
     """
     if scale is not None or clip_norm is not None or on_norm is not None:
         parameters = parameters_of(optimizers)
-        if not _unscale_and_clip(ranks, flag, parameters, scale, clip_norm, on_norm):
+        if not _unscale_and_clip(device, parameters, scale, clip_norm, on_norm, same_gradients):
             return False
     for optimizer in optimizers:
         internals.step(optimizer, GradientGuard)
     return True
 
 
-def clear(flag: OverflowFlag, parameters: Iterable[Tensor]) -> None:
-    """End an update. This is `zero_grad`, without the cost of its profiler's scope."""
-    for parameter in parameters:
-        parameter.grad = None
-    flag.close_window()
-
-
-def gradient_values(parameters: Iterable[Tensor]) -> list[Tensor]:
-    """Each gradient there is as a dense tensor that can be changed in place: this rank's rows."""
-    found = []
-    for parameter in parameters:
-        gradient = parameter.grad
-        if gradient is not None and gradient.is_sparse:
-            parameter.grad = gradient.coalesce()  # A norm must see repeated rows as one.
-            found.append(parameter.grad.values())
-        elif gradient is not None:
-            found.append(shards.local(gradient))
-    return found
-
-
 def _unscale_and_clip(
-    ranks: Ranks,
-    flag: OverflowFlag,
+    device: TorchDevice,
     parameters: list[Tensor],
     scale: float | None,
     clip_norm: float | None,
     on_norm: Callable[[Tensor], None] | None,
+    same_gradients: bool,
 ) -> bool:
     gradients = gradient_values(parameters)
     if scale is not None and scale != 1:
@@ -84,8 +58,10 @@ def _unscale_and_clip(
         on_norm(torch.zeros(()) if norm is None else norm)
     if scale is not None:
         # The flag misses an infinity in float32, and the norm misses an overflow that saturated.
-        flagged = flag.read_overflow_flag()
-        if ranks.any(flagged or (norm is not None and not norm.isfinite()))[0]:
+        overflowed = device.read_overflow_flag() or (norm is not None and not norm.isfinite())
+        if device.capabilities.saturates or not same_gradients:  # Or else every rank knows.
+            (overflowed,) = device.ranks.any(overflowed)
+        if overflowed:
             return False
     if clip_norm is not None and norm is not None:
         internals.multiply_all(gradients, clip_factor(norm, clip_norm, torch.clamp_min))

@@ -1,12 +1,13 @@
 """Keeps the ranks' collectives in one order, whatever each rank's batch makes it run.
 
 FSDP needs every rank in every collective, and cannot tell whose weights it is given. So a pass
-follows a plan: the collectives that the same pass needed last time. A rank stands in for those
-that it does not need itself, which is all that a rank without rows ever does. None of that needs a
-message between the ranks.
+follows a plan: the collectives that the same pass needed last time. A rank "stands in" for those
+that it does not need itself: it sends its rows of the weights, or zeros for the gradients. That is
+all that a rank without rows ever does. None of it needs a message between the ranks.
 
 A rank that needs one which the plan lacks stands in to the plan's end. There the ranks tell each
-other on the host what they want, and take turns. What was really needed is the next plan.
+other on the host what they want, and agree on one collective at a time. What was really needed is
+the next plan.
 """
 
 from __future__ import annotations
@@ -49,7 +50,7 @@ class Collective:
 Plans = dict[tuple[Hashable, int], list[Collective]]
 
 
-class Turns:
+class CollectiveOrder:
     """One rank's place in a pass. Each meeting ends a plan, and starts the pass's next."""
 
     def __init__(self, ranks: Ranks) -> None:
@@ -59,7 +60,7 @@ class Turns:
     def begin(
         self, plans: Plans | None, name: Hashable, guess: Sequence[Collective], *, backward: bool
     ) -> None:
-        """Start a pass, by its `plans` or else by `guess`. With None, the ranks take turns."""
+        """Start a pass, by its `plans` or else by `guess`. With None, the ranks agree on each."""
         self.in_pass, self.backward = True, backward
         self._plans, self._name, self._meetings = plans, name, 0
         self._open_plan(() if plans is None else guess)
@@ -75,11 +76,11 @@ class Turns:
             self._needed |= 1 << self._place
             self._place += 1
         else:
-            self._take_turns(collective.number)
+            self._agree_one_by_one(collective.number)
 
     def meet(self, point: Point) -> Point:
         """Serve the other ranks until all are at some point, and return the first of those."""
-        reached = Point(self._take_turns(point))
+        reached = Point(self._agree_one_by_one(point))
         if self._plans is not None:
             kept = [each for place, each in enumerate(self._plan) if self._needed >> place & 1]
             self._plans[self._name, self._meetings] = kept + self._added
@@ -97,7 +98,7 @@ class Turns:
             self._plan[self._place].stand_in()
             self._place += 1
 
-    def _take_turns(self, request: int) -> int:
+    def _agree_one_by_one(self, request: int) -> int:
         self._stand_in_until(len(self._plan))
         while True:
             requests = self._exchange(request)

@@ -3,28 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Protocol, cast
+from typing import cast
 
-from xaccel.checkpoints import objects
+from xaccel.checkpoints import objects, optimizer_modes
 from xaccel.checkpoints.average import WeightAverage
 from xaccel.checkpoints.files import Snapshot
+from xaccel.diagnostics import divergence
 from xaccel.errors import CheckpointError
 from xaccel.hooks import BackendHooks
 from xaccel.storage import stored
 from xaccel.storage.validation import validate
+from xaccel.training.logger import Logger
+from xaccel.training.recipe import Recipe
+from xaccel.training.run_metrics import RunMetrics
+from xaccel.training.run_state import RunState
 
 _NEVER_DROPPED = tuple(name.split()[0] for name in (stored.OPTIMIZER, stored.SCHEDULER))
-
-
-class Run(Protocol):
-    """The runner's loop, as a checkpoint sees it. Every rank makes each call."""
-
-    def set_alarm(self, seconds: float, action: Callable[[], None] | None) -> None: ...
-    def flush_metrics(self) -> None: ...
-    def before_save(self) -> None: ...
-    def after_load(self) -> None: ...
 
 
 class RunCheckpoint:
@@ -38,18 +34,27 @@ class RunCheckpoint:
     def __init__(
         self,
         host: BackendHooks,
+        recipe: Recipe,
+        state: RunState,
+        metrics: RunMetrics,
+        logger: Logger,
+        *,
         required: Mapping[str, object],
         optional: Mapping[str, object],
-        run: Run,
     ) -> None:
-        self.host = host
+        self.host, self._recipe, self.state = host, recipe, state
+        self._metrics, self._logger = metrics, logger
         self._required, self._optional = required, optional
-        self.run = run
         self._average = cast("WeightAverage | None", optional.get(stored.AVERAGE))
         self._trains = stored.OPTIMIZER.format(place=0) in required
 
     def capture(self, *, frozen: bool = True) -> Snapshot:
-        self.run.before_save()
+        """Raise rather than displace a good checkpoint. Capturing checks the weights."""
+        self.state.require_whole_updates()
+        self._metrics.flush()
+        self.state.require_finite_loss()
+        divergence.require_finite_buffers(self.host, self._recipe.model)
+        self._metrics.stateful.gather()
         with self._average.training_weights() if self._average else contextlib.nullcontext():
             return objects.capture(self.host, {**self._optional, **self._required}, frozen=frozen)
 
@@ -88,9 +93,11 @@ class RunCheckpoint:
                 f"The saved {name!r} is not needed here, and is dropped." for name in unused
             ]
         wanted = {name: thing for name, thing in self._optional.items() if name in saved}
-        self.run.flush_metrics()
+        self._metrics.flush()
         objects.restore(self.host, snapshot, {**wanted, **self._required}, notices)
-        self.run.after_load()
+        optimizer_modes.stop_training(self.host, self._recipe.optimizers)
+        self.state.half_applied = False
+        self._logger.continue_run()
 
     def _names(self, snapshot: Snapshot) -> set[str]:
         names = objects.saved_names(snapshot)

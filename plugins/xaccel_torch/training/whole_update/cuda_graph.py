@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from xaccel_torch import internals
-from xaccel_torch.whole_update.state import cannot_capture
+from xaccel_torch.training.whole_update.state import cannot_capture
 
 # Real updates, in which kernels load and tune themselves, as they cannot in a capture.
 _WARM_UPS = 2

@@ -1,9 +1,9 @@
-"""The runner's engine for `compile="update"`. Evaluation is as in `TorchEngine`."""
+"""Runs an engine's updates as compiled graphs, for `compile="update"`."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,17 +11,27 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 import xaccel
-from xaccel.plugin import Average, Batch, Metrics, Recipe, WindowItem, mark
+from xaccel.plugin import (
+    Average,
+    Batch,
+    Metrics,
+    Objective,
+    Recipe,
+    Update,
+    UpdateInterrupted,
+    UpdateResult,
+    mark,
+)
 from xaccel_torch import internals
-from xaccel_torch.parallel.strategy import Strategy
+from xaccel_torch.device import TorchDevice
 from xaccel_torch.tensors import autocast
 from xaccel_torch.training.arithmetic import widened
-from xaccel_torch.training.engine import EngineHost, TorchEngine, with_own_code
+from xaccel_torch.training.graph_outputs import with_own_code
 from xaccel_torch.training.metrics import kept
 from xaccel_torch.training.norm_rollback import NormRollback
-from xaccel_torch.whole_update.cuda_graph import Replayed
-from xaccel_torch.whole_update.graph import Finish, Loss, Outcome, Purpose
-from xaccel_torch.whole_update.program import (
+from xaccel_torch.training.whole_update.cuda_graph import Replayed
+from xaccel_torch.training.whole_update.graph import Finish, Loss, Outcome, Purpose
+from xaccel_torch.training.whole_update.program import (
     Binding,
     Compiled,
     Program,
@@ -29,112 +39,96 @@ from xaccel_torch.whole_update.program import (
     expose_loss,
     mark_loss,
 )
-from xaccel_torch.whole_update.state import OptimizerInputs, cannot_capture
+from xaccel_torch.training.whole_update.state import OptimizerInputs, cannot_capture
+from xaccel_torch.weights import TorchWeights
 
 _MOST_CAPTURES = 6  # Below torch's own limit, past which it raises.
 _NONE = frozenset[int]()
+_NO_UPDATE = Update(())
 torch.compiler.allow_in_graph(mark_loss)
 
 
-class WholeUpdateEngine(TorchEngine):
-    compiles_updates = True
+class CompiledUpdate:
+    """torch.compile captures the step, and calls `_run_captured` in its place.
 
-    def __init__(self, host: EngineHost, recipe: Recipe) -> None:
-        super().__init__(host, recipe, Strategy())
-        self._inputs = OptimizerInputs(recipe.optimizers, host.device)
-        self._sums = Sums(host.device)
-        self._replays = bool(host.options.get("cuda_graphs"))
+    That call can return only the step's own outputs, so it leaves the rest in `_outcome`.
+    """
+
+    def __init__(
+        self, device: TorchDevice, recipe: Recipe, weights: TorchWeights, objective: Objective
+    ) -> None:
+        self._device, self._recipe = device, recipe
+        self._weights, self._objective = weights, objective
+        self._inputs = OptimizerInputs(recipe.optimizers, device.device)
+        self._sums = Sums(device.device)
+        self._replays = bool(device.options.get("cuda_graphs"))
         self._captured: Callable[[Batch, int], Metrics] = torch.compile(
             with_own_code(self._step), backend=self._compile_backend, fullgraph=True, dynamic=False
         )
         self._captures = 0
-        self._adds = self._applies = False
+        self._update = _NO_UPDATE
+        self._adds = self._applies = self._may_have_applied = False
         self._outcome: tuple[Binding, Outcome] | None = None
         self._uncaptured: Loss | None = None
-        self._in_burst = False
-        self._latest: tuple[Any, Program] | None = None
-        # On a device, the host runs ahead anyway, and batches that wait would take its memory.
-        self.most_updates = 1 if host.capabilities.accelerator else 32
+        # The last graph that ran, for as long as nothing but a schedule can touch the optimizers.
+        self._unchanged: tuple[Any, Program] | None = None
 
-    def run_window(self, batches: Iterator[WindowItem]) -> tuple[list[Metrics | None], bool]:
-        if not self._recipe.resting:
-            return self._run_window(batches)
-        with self._others_frozen():
-            return self._run_window(batches)
-
-    def run_updates(
-        self, batches: list[tuple[Batch, int]], rates: list[list[list[float]]]
-    ) -> Iterator[Metrics]:
-        """No callback comes between these, so the optimizers are checked only for the first."""
-        optimizers = self._recipe.optimizers
-        self._inputs.refresh(1.0)
-        internals.note_stepped(optimizers)
-        self._adds, self._applies, self._latest, self._in_burst = False, True, None, True
+    def run(self, update: Update) -> UpdateResult:
+        scaler, found = self._recipe.scaler, list[Metrics]()
+        if update.look_ahead is None:
+            self._unchanged = None
+        if self._unchanged is None or self._inputs.rates_have_moved():
+            self._inputs.refresh(1.0 if scaler is None else scaler.value)
+            internals.note_stepped(self._recipe.optimizers)
+        self._update, self._may_have_applied = update, False
         try:
-            for place, (batch, rows) in enumerate(batches):
-                self.applying, self._outcome = False, None
-                if place and rates[place] != rates[place - 1]:
-                    for optimizer, own in zip(optimizers, rates[place]):
-                        self._host.optimizers.set_rates(optimizer, own)
-                    self._inputs.refresh(1.0)
-                metrics = self._run_step(batch, rows)
-                binding, outcome = self._outcome or self._finish_uncompiled()
-                binding.adopt(outcome)
-                self._weights.constrain()
-                yield metrics
-                if self._strategy.flags()[0]:  # The step has called stop, or a signal has.
-                    break
+            for batch, rows, last in update.micro_batches:
+                if not (rows or last):
+                    continue
+                self._adds, self._applies, self._outcome = bool(found) or not last, last, None
+                with mark("update"):
+                    if rows:
+                        found.append(self._run_step(batch, rows))
+                    binding, outcome = self._outcome or self._finish_uncompiled()
+                if self._adds:
+                    reached = {id(binding.tensors.weights[place]) for place in outcome.reached}
+                    self._sums.reached = _NONE if last else self._sums.reached | reached
+            return self._conclude(found, binding, outcome)
+        except BaseException as error:
+            if self._may_have_applied:
+                raise UpdateInterrupted from error
+            raise
         finally:
-            self._in_burst = False
+            self._update = _NO_UPDATE  # It refers to the loader.
 
     def discard(self) -> None:
+        """Forget half an update, and all that was known of the optimizers."""
         self._sums.clear()
-        self._in_burst = False
-        super().discard()
+        self._unchanged = None
 
-    def _run_window(self, batches: Iterator[WindowItem]) -> tuple[list[Metrics | None], bool]:
-        scaler = self._recipe.scaler
-        found: list[Metrics | None] = []
-        self._open_window()
-        self._inputs.refresh(1.0 if scaler is None else scaler.value)
-        for batch, rows, last in batches:
-            self._adds, self._applies, self._outcome = bool(found) or not last, last, None
-            with mark("update"):
-                found.append(None if batch is None else self._run_step(batch, rows))
-                binding, outcome = self._outcome or self._finish_uncompiled()
-            if self._adds:
-                reached = {id(binding.tensors.weights[place]) for place in outcome.reached}
-                self._sums.reached = _NONE if last else self._sums.reached | reached
-        return found, self._conclude(binding, outcome)
-
-    def _conclude(self, binding: Binding, outcome: Outcome) -> bool:
-        applied = outcome.finite is None or bool(outcome.finite)
-        if self._norms is not None:
-            self._norms.append(torch.zeros(()) if outcome.norm is None else outcome.norm)
-        if self._watcher is not None:
+    def _conclude(self, found: list[Metrics], binding: Binding, outcome: Outcome) -> UpdateResult:
+        update, applied = self._update, outcome.finite is None or bool(outcome.finite)
+        if update.on_gradients is not None:
             weights = (binding.tensors.weights[place] for place in outcome.reached)
-            self._watcher(list(zip(weights, outcome.gradients)))
+            update.on_gradients(list(zip(weights, outcome.gradients)))
         if applied:
             binding.adopt(outcome)
-            internals.note_stepped(self._recipe.optimizers)
             self._weights.constrain()
-        else:
-            self._statistics.undo()
-        self._statistics.forget()
-        self._host.close_window()
-        return applied
+        if not update.wants_grad_norm:
+            return UpdateResult(found, applied)
+        norm = torch.zeros(()) if outcome.norm is None else outcome.norm
+        return UpdateResult(found, applied, norm)
 
     def _run_step(self, batch: Batch, rows: int) -> Metrics:
         if not self._captures:
-            self.on_compile()
+            self._recipe.on_compile()
         try:
             if self._captures < _MOST_CAPTURES:
                 return self._captured(batch, rows)
             with torch.compiler.set_stance("eager_on_recompile"):
                 return self._captured(batch, rows)
         except internals.compiler_errors() as error:
-            buffers = NormRollback()
-            buffers.watch(self._weights.statistics())
+            buffers = NormRollback(self._weights.statistics())
             buffers.remember()
             try:
                 self._step(batch, rows)  # A fault of the step's own is raised as it is.
@@ -145,7 +139,7 @@ class WholeUpdateEngine(TorchEngine):
 
     def _step(self, batch: Batch, rows: int) -> Metrics:
         """torch.compile captures this, or else runs it as it is."""
-        with autocast(self._host.device.type, self._recipe.precision):
+        with autocast(self._device.device.type, self._recipe.precision):
             metrics = self._objective(batch, rows, True)
         loss: Any = metrics["loss"]
         if not isinstance(loss[0], Tensor):
@@ -161,7 +155,7 @@ class WholeUpdateEngine(TorchEngine):
         expose_loss(step)
         self._captures += 1
         if self._captures == _MOST_CAPTURES:
-            self._host.ranks.notice(
+            self._device.ranks.notice(
                 f"The update has been compiled {_MOST_CAPTURES} times, since the batch's shape or "
                 "some state in Python keeps changing. Any further kind runs uncompiled. Pad the "
                 "batches, keep counters in buffers, or use compile=True."
@@ -172,12 +166,13 @@ class WholeUpdateEngine(TorchEngine):
     def _run_captured(
         self, step: GraphModule, trained: list[int], programs: dict[Any, Any], *inputs: Any
     ) -> Sequence[Any]:
-        if self._in_burst and self._latest and self._latest[0] is programs:
-            program = self._latest[1]
+        if self._unchanged and self._unchanged[0] is programs:
+            program = self._unchanged[1]
         else:
             program = self._program_for(step, trained, programs, inputs)
-            self._latest = None if program.binding.finish.purpose.fresh else (programs, program)
-        self.applying = self._applies
+            lasts = self._update.look_ahead and not program.binding.finish.purpose.fresh
+            self._unchanged = (programs, program) if lasts else None
+        self._may_have_applied = self._applies
         outputs, outcome = program(inputs)
         self._outcome = program.binding, outcome
         return outputs
@@ -193,7 +188,7 @@ class WholeUpdateEngine(TorchEngine):
             if program is not None and _is_alike(program.binding, binding):
                 program.bind(binding)
             else:
-                self.on_compile()
+                self._recipe.on_compile()
                 program = Program(step, inputs, binding, self._compile)
             programs[key] = held, program
         found: Program = program
@@ -203,7 +198,7 @@ class WholeUpdateEngine(TorchEngine):
         loss, self._uncaptured = self._uncaptured, None
         ids = tuple(key for key, each in self._inputs.held.items() if each.parameter.requires_grad)
         binding = self._bind(ids, self._purpose())
-        self.applying = self._applies
+        self._may_have_applied = self._applies
         return binding, binding.finish(loss, binding.tensors)
 
     def _purpose(self) -> Purpose:
@@ -211,7 +206,7 @@ class WholeUpdateEngine(TorchEngine):
             return Purpose(True, False, _NONE, _NONE, False, False)
         dampened = self._inputs.dampened
         fresh = frozenset(id(h.parameter) for h in dampened if h.is_fresh()) if dampened else _NONE
-        wanted = self._norms is not None, self._watcher is not None
+        wanted = bool(self._update.wants_grad_norm), self._update.on_gradients is not None
         return Purpose(self._adds, True, self._sums.reached, fresh, *wanted)
 
     def _bind(self, ids: tuple[int, ...], purpose: Purpose) -> Binding:
@@ -227,7 +222,8 @@ class WholeUpdateEngine(TorchEngine):
     def _lasting_tensors(self) -> list[Tensor]:
         state = [each.state.values() for each in self._recipe.optimizers]
         slots = [slot for each in state for slots in each for slot in slots.values()]
-        own = [*self._parameters, *self._recipe.model.buffers()]
+        model, held = self._recipe.model, self._inputs.held.values()
+        own = [*model.parameters(), *model.buffers(), *(each.parameter for each in held)]
         return [*own, *slots, self._inputs.numbers, *self._sums.tensors()]
 
 

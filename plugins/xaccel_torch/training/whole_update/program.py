@@ -12,8 +12,8 @@ from torch.fx import GraphModule
 
 from xaccel_torch import internals
 from xaccel_torch.optimizers.formulas import Slots
-from xaccel_torch.whole_update.graph import Finish, Loss, Outcome, Tensors
-from xaccel_torch.whole_update.state import cannot_capture
+from xaccel_torch.training.whole_update.graph import Finish, Loss, Outcome, Tensors
+from xaccel_torch.training.whole_update.state import cannot_capture
 
 Compiled = Callable[..., Sequence[Any]]
 _REBINDS = re.compile(r"\bset_\b|shallow_copy_data")

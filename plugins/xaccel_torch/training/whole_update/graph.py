@@ -11,8 +11,8 @@ from torch import Tensor
 
 from xaccel.plugin import clip_factor
 from xaccel_torch.optimizers.formulas import Numbers, Slots
-from xaccel_torch.parallel.buckets import TINY
-from xaccel_torch.whole_update.state import Held, cannot_capture
+from xaccel_torch.parallel.weighted_mean import TINY
+from xaccel_torch.training.whole_update.state import Held, cannot_capture
 
 
 class Loss(NamedTuple):

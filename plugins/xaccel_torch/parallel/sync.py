@@ -1,0 +1,192 @@
+"""`GradientSync`: how the ranks' gradients of some parameters become one.
+
+The engine holds one for each kind of parameter that it trains: local, replicated or sharded.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+import xaccel
+from xaccel.plugin import Recipe
+from xaccel_torch import shards
+from xaccel_torch.device import TorchDevice
+from xaccel_torch.optimizers.state import parameters_of
+from xaccel_torch.parallel.gradient_ddp import GradientDdp
+from xaccel_torch.parallel.lazy import LazyModules, materialized
+from xaccel_torch.parallel.weighted_mean import MeanOverRanks, Share
+
+_REENTRANT = (
+    "A parameter got its gradient in two backward passes, one inside the other, which DDP cannot "
+    "follow. Give activation checkpointing use_reentrant=False, and call no backward in a step."
+)
+
+
+class GradientSync:
+    """This one is for local parameters, as all are in a process alone. It does nothing.
+
+    Attributes:
+        in_every_backward: whether gradients meet in each micro-batch, and not only in the last.
+        same_on_every_rank: whether every rank ends an update with the same whole gradients.
+    """
+
+    in_every_backward = False
+    same_on_every_rank = True
+
+    def start_update(self) -> None:
+        """Before an update's first forward pass."""
+
+    def last_backward(
+        self, loss: Tensor | None, share: Share
+    ) -> contextlib.AbstractContextManager[object]:
+        """The scope of an update's last backward pass, after which the gradients are final.
+
+        `loss` is None on a rank that has nothing to differentiate.
+        """
+        return contextlib.nullcontext()
+
+    def discard(self) -> None:
+        """Forget an update that an error cut short."""
+
+
+class Sharded(GradientSync):
+    """Each rank has some of the rows. FSDP's own hooks reduce-scatter them in every backward pass.
+
+    That is a plain average, so the ranks must weigh their losses by a common divisor.
+    """
+
+    in_every_backward = True
+    same_on_every_rank = False
+
+
+class Replicated(GradientSync):
+    """Every rank has the whole parameters. Their gradients are averaged once in each update.
+
+    DDP does that during the backward pass, for the parameters that were trainable as it was built.
+    Any other is averaged afterwards, and joins DDP for the next update. DDP holds only parameters,
+    so the step gets the user's own model, and may call any part of it.
+
+    Args:
+        overlap: False never builds DDP, whose collectives could not keep their order among FSDP's.
+    """
+
+    def __init__(self, device: TorchDevice, recipe: Recipe, *, overlap: bool) -> None:
+        self._device, self._optimizers, self._overlap = device, recipe.optimizers, overlap
+        self._ranks, self._mean = device.mesh.data, MeanOverRanks(device.groups.data)
+        self.lazy = LazyModules(device.groups, device.ranks, recipe.model, device.device)
+        kinds = (nn.Embedding, nn.EmbeddingBag)
+        self._embeddings = [each for each in recipe.model.modules() if isinstance(each, kinds)]
+        self._sparse_adams = [o for o in recipe.optimizers if isinstance(o, torch.optim.SparseAdam)]
+        # Frozen parameters stay out until they are unfrozen, to save memory.
+        trained = [p for p in materialized(self._parameters()) if p.requires_grad]
+        self._in_ddp = set(map(id, trained)) if overlap else set()
+        self._ddp: GradientDdp | None = None
+
+    def start_update(self) -> None:
+        if self._ddp is None and self._in_ddp:
+            held = [p for p in self._parameters() if id(p) in self._in_ddp]
+            self._ddp = GradientDdp(self._device.groups.data, held)
+
+    @contextlib.contextmanager
+    def last_backward(self, loss: Tensor | None, share: Share) -> Iterator[None]:
+        outside_ddp = False
+
+        def used_anywhere(used: Sequence[bool]) -> Sequence[bool]:
+            nonlocal outside_ddp
+            trains_others = any(map(_is_trained, self._outside_ddp()))
+            _, outside_ddp, *anywhere = self._tell(False, True, trains_others, used)
+            return anywhere
+
+        with self._densifying(), self._reducing(loss, share, used_anywhere):
+            yield
+        self.lazy.share_weights()
+        if outside_ddp:
+            self._average_outside_ddp(share)
+        for parameter in parameters_of(self._sparse_adams):
+            if parameter.grad is not None and not shards.count(parameter):
+                parameter.grad = parameter.grad.to_sparse(1)
+
+    def any_rank_gathers(self, gathers: bool) -> bool:
+        """Before the last backward pass, tell the ranks whether this one's steps call `gather`."""
+        unused = [False] * (len(self._ddp.parameters) if self._ddp else 0)
+        return self._tell(gathers, False, False, unused)[0]
+
+    def discard(self) -> None:
+        """Drop DDP, which does not recover from a pass that an error cut short."""
+        if self._ddp is not None:
+            self._ddp.close()
+        self._ddp, self._mean = None, MeanOverRanks(self._device.groups.data)
+
+    def _tell(
+        self, gathers: bool, reduces: bool, trains_others: bool, used: Sequence[bool]
+    ) -> tuple[bool, ...]:
+        """Both messages have one length, so that ranks which send different ones can tell."""
+        reduces, *flags = self._ranks.any(reduces, gathers, trains_others, *used)
+        if reduces and flags[0]:
+            raise xaccel.ConfigError(
+                "One rank's step calls gather, and another's did not. Make the same calls, in the "
+                "same order, whatever the batch holds."
+            )
+        return tuple(flags)
+
+    @contextlib.contextmanager
+    def _reducing(
+        self,
+        loss: Tensor | None,
+        share: Share,
+        used_anywhere: Callable[[Sequence[bool]], Sequence[bool]],
+    ) -> Iterator[None]:
+        if self._ddp is None:
+            yield
+            used_anywhere(())
+            return
+        try:
+            with self._ddp.reducing(loss, share, used_anywhere):
+                yield
+        except RuntimeError as error:
+            if "mark a variable ready only once" in str(error):
+                raise xaccel.ConfigError(_REENTRANT) from error
+            raise
+
+    @contextlib.contextmanager
+    def _densifying(self) -> Iterator[None]:
+        """DDP's buckets are dense, and neither nccl nor hccl reduces a sparse tensor."""
+        sparse = [module.weight for module in self._embeddings if module.sparse]
+        hooks = [w.register_post_accumulate_grad_hook(_densify) for w in sparse if w.requires_grad]
+        try:
+            for weight in sparse:
+                _densify(weight)
+            yield
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def _average_outside_ddp(self, share: Share) -> None:
+        others = self._outside_ddp()
+        flags = self._ranks.any(*(p.grad is not None for p in others), *map(_is_trained, others))
+        used, trained = flags[: len(others)], flags[len(others) :]
+        self._mean.of_gradients([p for p, is_used in zip(others, used) if is_used], share)
+        if self._overlap:
+            self._in_ddp.update(id(p) for p, is_trained in zip(others, trained) if is_trained)
+            self.discard()
+
+    def _parameters(self) -> list[Tensor]:
+        held = parameters_of(self._optimizers)
+        return [p for p in held if not shards.count(p)] if shards.in_use() else held
+
+    def _outside_ddp(self) -> list[Tensor]:
+        return [p for p in self._parameters() if id(p) not in self._in_ddp]
+
+
+def _is_trained(parameter: Tensor) -> bool:
+    unfrozen = parameter.requires_grad and not nn.parameter.is_lazy(parameter)
+    return unfrozen or parameter.grad is not None
+
+
+def _densify(parameter: Tensor) -> None:
+    if parameter.grad is not None and parameter.grad.is_sparse:
+        parameter.grad = parameter.grad.to_dense()

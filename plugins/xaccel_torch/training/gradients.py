@@ -1,0 +1,108 @@
+"""Adds up an update's gradients on the parameters, one backward pass at a time."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xaccel.plugin import Average, Metrics, Recipe
+from xaccel_torch import internals
+from xaccel_torch.device import TorchDevice
+from xaccel_torch.optimizers.state import parameters_of
+from xaccel_torch.parallel.sync import GradientSync
+from xaccel_torch.parallel.weighted_mean import LossWeighter
+from xaccel_torch.training.divergence import DivergenceTracer
+from xaccel_torch.training.empty_batches import EmptyBatches, is_known_zero
+from xaccel_torch.training.graph_outputs import keep_gradients
+
+_NO_LOSS = Average(0.0, 0)
+
+
+class Gradients:
+    """One engine's. After the last `backward`, they are the update's on every rank.
+
+    Attributes:
+        syncs: one for each kind of parameter. In a process alone there is none.
+        always_ends_common: whether every update must end on a divisor that all ranks share.
+        tracer: while an update is replayed to find a NaN, what watches it.
+    """
+
+    def __init__(self, device: TorchDevice, recipe: Recipe, syncs: list[GradientSync]) -> None:
+        self._recipe, self.syncs = recipe, syncs
+        self._weighter = LossWeighter(device.groups, device.device, recipe.accumulate)
+        self._always_common = any(sync.in_every_backward for sync in syncs)
+        self.always_ends_common = False
+        self.empty_batches = EmptyBatches(device.ranks, own_loss=not isinstance(recipe.loss, str))
+        self.parameters: list[Tensor] = []
+        self.tracer: DivergenceTracer | None = None
+
+    def find_parameters(self) -> None:
+        """As training starts, since a script may have changed the model or the optimizers."""
+        trained = parameters_of(self._recipe.optimizers)
+        distinct = {id(each): each for each in [*self._recipe.model.parameters(), *trained]}
+        self.parameters = list(distinct.values())
+        common = self._always_common or self.always_ends_common
+        self._weighter.follow(self.parameters, trained, common=common)
+
+    def backward(
+        self,
+        metrics: Metrics | None,
+        loss: Tensor | None,
+        last: bool,
+        *,
+        common: bool = False,
+        link: Tensor | None = None,
+    ) -> None:
+        """Add a micro-batch's gradient. A rank without rows gives None, and adds nothing.
+
+        Args:
+            last: the syncs then reduce the gradients. Every rank's update ends with one such call.
+            common: whether this pass sends gradients between ranks, which so need one divisor.
+            link: what the step's gathers hang on. The pass starts from it too.
+        """
+        weighted: Any = metrics["loss"] if metrics else _NO_LOSS
+        count = weighted.count
+        if self.tracer is not None:
+            self.tracer.end_forward(loss if count else None)
+        weight = self._weighter.weigh(weighted, last, common or self._always_common)
+        if self._recipe.scaler is not None:
+            weight = weight * self._recipe.scaler.value
+        if link is not None and is_known_zero(count):
+            loss = None  # Rather than zero the gradients, which other ranks' losses add to.
+        with self.empty_batches.masked(loss, count, self.parameters, link):
+            if not last:
+                with keep_gradients(self.parameters):
+                    _run_backward(loss, weight, link)
+            elif self.syncs:
+                with self._reducing(loss):
+                    _run_backward(loss, weight, link)
+            else:
+                _run_backward(loss, weight, link)
+
+    def finish(self) -> None:
+        """In place of a `last` backward pass, where no rank knew which pass would be its last."""
+        with self._reducing(None):
+            pass
+
+    def clear(self) -> None:
+        """`zero_grad`, without the cost of its profiler's scope."""
+        for parameter in self.parameters:
+            parameter.grad = None
+        self._weighter.reset()
+
+    def _reducing(self, loss: Tensor | None) -> contextlib.ExitStack:
+        with contextlib.ExitStack() as reductions:
+            for sync in self.syncs:
+                reductions.enter_context(sync.last_backward(loss, self._weighter.share()))
+            return reductions.pop_all()
+
+
+def _run_backward(loss: Tensor | None, weight: Any, link: Tensor | None) -> None:
+    if link is not None:
+        torch.autograd.backward([link] if loss is None else [loss * weight, link])
+    elif loss is not None:  # Starting from the weight spares the graph a multiplication.
+        start = weight.to(loss) if isinstance(weight, Tensor) else torch.full_like(loss, weight)
+        internals.backward(loss, start)

@@ -1,0 +1,150 @@
+"""Runs a user's steps on this rank, beside the other ranks, some of which may have no rows."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import xaccel
+from xaccel.plugin import Metrics, MicroBatch, Update, mark
+from xaccel_torch import internals
+from xaccel_torch.device import TorchDevice
+from xaccel_torch.parallel.lazy import materialized
+from xaccel_torch.parallel.sync import Replicated
+from xaccel_torch.training.gradients import Gradients
+from xaccel_torch.training.metrics import kept, loss_of
+from xaccel_torch.training.step_gathers import StepGathers
+from xaccel_torch.weights import TorchWeights
+
+_T = TypeVar("_T")
+StepFunction = Callable[[Any, int, bool], Metrics]
+"""The objective, in its precision: `(batch, rows, training)` gives the loss and the metrics."""
+
+
+class Steps:
+    """This one is for a process alone."""
+
+    def __init__(self, device: TorchDevice, weights: TorchWeights, gradients: Gradients) -> None:
+        self._device, self._weights, self._gradients = device, weights, gradients
+
+    def mode(self, training: bool) -> contextlib.AbstractContextManager[object]:
+        """The scope of many updates, or of a pass without gradients."""
+        return contextlib.nullcontext()
+
+    def train(self, step: StepFunction, update: Update) -> list[Metrics]:
+        """Leave the update's gradients on the parameters, and return its losses and metrics."""
+        found = []
+        for batch, rows, last in update.micro_batches:
+            with mark("forward"):
+                metrics = step(batch, rows, True) if rows else None
+            with mark("backward"):
+                if rows or last:
+                    self._gradients.backward(metrics, loss_of(metrics), last)
+                if metrics:
+                    found.append(kept(metrics))
+        return found
+
+    def infer(self, step: Callable[..., _T], batch: Any, *arguments: Any) -> _T | None:
+        """`step(batch, *arguments)`, or None for a rank that has no rows."""
+        return None if batch is None else step(batch, *arguments)
+
+    def discard(self) -> None:
+        """Forget an update that an error cut short."""
+
+
+class StepsOnRanks(Steps):
+    """What the steps of a replicated and of a sharded model both do on several ranks."""
+
+    def __init__(self, device: TorchDevice, weights: TorchWeights, gradients: Gradients) -> None:
+        super().__init__(device, weights, gradients)
+        self._find_buffers = internals.buffer_finder(weights.model)
+        modules = weights.model.modules()
+        self._sync_norms = [each for each in modules if isinstance(each, torch.nn.SyncBatchNorm)]
+
+    def _share_buffers(self) -> None:
+        """As DDP does for a model that it wraps. A checkpoint holds only rank 0's buffers."""
+        self._device.groups.broadcast(materialized(self._find_buffers()))
+
+    def _uses_sync_norm(self) -> bool:
+        return bool(self._sync_norms) and any(norm.training for norm in self._sync_norms)
+
+    def _require_rows_for_sync_norm(self, update: Update, has_rows: bool) -> None:
+        """A rank without rows runs no step, so the others would wait for its statistics."""
+        unsure = not update.all_ranks_busy and self._uses_sync_norm()
+        if unsure and all(self._device.mesh.data.any(has_rows, not has_rows)):
+            raise xaccel.ConfigError(
+                "SyncBatchNorm needs rows on every rank in every batch, and a rank has none. Give "
+                "the loader drop_last=True."
+            )
+
+
+class ReplicatedSteps(StepsOnRanks):
+    """Every rank has the whole model, so only a step that gathers needs the other ranks."""
+
+    def __init__(
+        self, device: TorchDevice, weights: TorchWeights, gradients: Gradients, sync: Replicated
+    ) -> None:
+        super().__init__(device, weights, gradients)
+        self._lazy = sync.lazy
+        self._gathers = StepGathers(device, gradients, sync.any_rank_gathers)
+        self._count_collectives = internals.collectives_counter(dist.group.WORLD)
+        # Without a count, any step may have sent gradients through collectives of its own.
+        gradients.always_ends_common = self._count_collectives is None
+        self._has_shared_weights = False
+
+    @contextlib.contextmanager
+    def mode(self, training: bool) -> Iterator[None]:
+        groups, weights = self._device.groups, self._weights
+        self._lazy.share_weights()
+        if not self._has_shared_weights:
+            tensors = [each for each in weights.tensors().values() if isinstance(each, Tensor)]
+            groups.broadcast(materialized([t for t in tensors if t.device == weights.device]))
+            weights.derive_constants()
+            self._has_shared_weights = True
+        if training:
+            yield
+            return
+        groups.broadcast(materialized(weights.statistics()))
+        self._lazy.share_random_state()
+        with self._lazy.drawing_alike(), self._gathers.evaluating():
+            yield
+        self._lazy.share_weights()
+
+    def train(self, step: StepFunction, update: Update) -> list[Metrics]:
+        self._gathers.start_update()
+        self._share_buffers()
+        self._lazy.share_random_state()
+        found = (self._train(step, update, each) for each in update.micro_batches)
+        return [kept(metrics) for metrics in found if metrics]
+
+    def infer(self, step: Callable[..., _T], batch: Any, *arguments: Any) -> _T | None:
+        with self._gathers.micro_batch():
+            return super().infer(step, batch, *arguments)
+
+    def _train(self, step: StepFunction, update: Update, micro_batch: MicroBatch) -> Metrics | None:
+        (batch, rows, last), gathers, gradients = micro_batch, self._gathers, self._gradients
+        self._require_rows_for_sync_norm(update, bool(rows))
+        collectives = self._collectives_so_far()
+        with self._lazy.drawing_alike(), gathers.micro_batch(), mark("forward"):
+            metrics = waiting = step(batch, rows, True) if rows else None
+        own_collectives = self._collectives_so_far() != collectives and not gathers.has_gathered
+        with mark("backward"):
+            if (link := gathers.link) is not None:
+                # Before DDP starts to reduce, or the ranks' collectives could differ in order.
+                with gathers.backward_pass():
+                    gradients.backward(metrics, loss_of(metrics), False, common=True, link=link)
+                waiting = None
+            if last:
+                gathers.end_update(update.all_ranks_busy)
+            if waiting or last:
+                common = own_collectives or self._uses_sync_norm()
+                gradients.backward(waiting, loss_of(waiting), last, common=common)
+        return metrics
+
+    def _collectives_so_far(self) -> int:
+        return self._count_collectives() if self._count_collectives else 0

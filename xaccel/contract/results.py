@@ -1,0 +1,57 @@
+"""What a runner reports: `EpochResult` and `Status`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class EpochResult:
+    """The loss and metrics of an epoch, a period or an evaluation so far, over all ranks.
+
+    Attributes:
+        epoch: its number, from 0.
+        complete: False if training paused or stopped before its end.
+        loss: the sum of the totals over the sum of the counts, or 0.0 if nothing was counted.
+            Batches of an update that was skipped for overflow are left out.
+        metrics: weighted likewise. A `Sum` gives an array.
+        samples: how many were read.
+        updates: how many were applied.
+        skipped: how many updates were skipped for overflow.
+        seconds: the time that it took, without any validation.
+        valid: under `fit`, the evaluation that followed.
+        peak_memory: the most bytes in use on any one accelerator, where the backend can tell.
+    """
+
+    epoch: int
+    complete: bool
+    loss: float
+    metrics: dict[str, Any]
+    samples: int
+    updates: int
+    skipped: int
+    seconds: float
+    valid: EpochResult | None = None
+    peak_memory: int | None = None
+
+
+@dataclass(frozen=True)
+class Status:
+    """A look at the epoch under way from one rank, for progress bars and logs.
+
+    Attributes:
+        loss: the epoch's so far. Other ranks' latest batches are not in it.
+        samples: the epoch's so far, taking the other ranks to have read as many as this one.
+        batches_left: in this epoch, if the loader can tell.
+    """
+
+    loss: float
+    samples: int
+    batches_left: int | None
+
+
+def scalars(result: EpochResult) -> dict[str, float]:
+    """The loss, and each metric that is one number, by name."""
+    values = {"loss": result.loss, **result.metrics}
+    return {name: value for name, value in values.items() if isinstance(value, (int, float))}

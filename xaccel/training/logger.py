@@ -1,0 +1,127 @@
+"""Makes a run's records, over all ranks, and hands them to the logs and the progress bar."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+import uuid
+from typing import Any
+
+from xaccel.contract.results import EpochResult
+from xaccel.events import Runner
+from xaccel.hooks import BackendHooks
+from xaccel.logs.log import Log, Record
+from xaccel.logs.progress_bar import ProgressBar
+from xaccel.training.callback_list import entered
+from xaccel.training.recipe import Recipe
+from xaccel.training.run_metrics import RunMetrics
+from xaccel.training.run_state import RunState
+from xaccel.training.totals import Totals
+
+
+class Logger:
+    """Every rank makes each call, and only the main rank writes.
+
+    Attributes:
+        intervals: the updates between `update` records, for each of the main rank's logs.
+    """
+
+    def __init__(
+        self,
+        host: BackendHooks,
+        recipe: Recipe,
+        state: RunState,
+        metrics: RunMetrics,
+        callbacks: list[Any],
+    ) -> None:
+        self._host, self._recipe, self._state, self._metrics = host, recipe, state, metrics
+        mine = callbacks if host.ranks.is_main else []
+        self._logs = [each for each in mine if isinstance(each, Log)]
+        self._bars = [each for each in mine if isinstance(each, ProgressBar)]
+        self.intervals: list[int] = []
+        self._has_logs: bool | None = None
+        self._loss_scale: float | None = None
+
+    def start(self) -> None:
+        """Before the first record. The other ranks learn when the main rank's logs need them."""
+        if self._has_logs is None:
+            mine = sorted({log._every for log in self._logs if log._every})
+            self._has_logs, self.intervals = self._host.ranks.from_main((bool(self._logs), mine))
+            self.continue_run()
+
+    def continue_run(self) -> None:
+        """Note a start of the run, as after each load. Its first start gives it an id."""
+        run = self._state.logs
+        if self._has_logs or run.run_id:
+            new_id, now = self._host.ranks.from_main((uuid.uuid4().hex, time.time()))
+            run.run_id = run.run_id or new_id
+            run.starts.append(now)
+            run.recent = {str(n): run.recent.get(str(n), Totals()) for n in self.intervals}
+
+    def during_fit(self) -> contextlib.AbstractContextManager[None]:
+        """A scope around the whole of `fit`, its last evaluation included."""
+        return entered(log._whole_fit() for log in self._logs)
+
+    def on_compile(self) -> None:
+        for bar in self._bars:
+            bar._show_compiling()
+
+    def before_update(self) -> bool | None:
+        """Return whether the coming update will have a record, or None if none ever will."""
+        if not self.intervals:
+            return None
+        self._loss_scale = self._recipe.scaler.value if self._recipe.scaler else None
+        return bool(self._due(self._state.updates + 1))
+
+    def on_update(self, runner: Runner) -> None:
+        if self.intervals and (due := self._due(self._state.updates)):
+            self._metrics.flush()
+            totals = self._state.totals
+            loss = totals.mean("loss") if totals.has_loss else math.nan
+            recent = {every: self._end_interval(every) for every in due}
+            for log in self._logs:
+                if log._every in recent:
+                    values = {"loss": loss, **self._rates(), **recent[log._every]}
+                    self._write(log, "update", self._state.epoch, values)
+        for bar in self._bars:
+            bar._redraw(runner)
+
+    def on_evaluate(self, result: EpochResult) -> None:
+        for log in self._logs:
+            self._write(log, "valid", result.epoch, _values(result))
+
+    def on_epoch_end(self, result: EpochResult) -> None:
+        for log in self._logs:
+            values = {**_values(result), "skipped": result.skipped, **self._rates()}
+            self._write(log, "train", result.epoch, values)
+
+    def _write(self, log: Log, event: str, epoch: int, values: Record) -> None:
+        log._report(self._state.logs, event, epoch, self._state.updates, values)
+
+    def _due(self, updates: int) -> list[int]:
+        return [every for every in self.intervals if updates % every == 0]
+
+    def _end_interval(self, every: int) -> Record:
+        recent = self._state.logs.recent
+        totals, recent[str(every)] = recent[str(every)], Totals()
+        result = totals.result(0, complete=True, computed={})
+        values = {
+            "recent_loss": result.loss if totals.has_loss else math.nan,
+            "metrics": result.metrics,
+            "grad_norm": self._metrics.grad_norm,
+            "loss_scale": self._loss_scale,
+            "samples_per_second": result.samples / max(result.seconds, 1e-9),
+        }
+        return {name: value for name, value in values.items() if value is not None}
+
+    def _rates(self) -> dict[str, float]:
+        """The rates that the next update will use."""
+        get_rates = self._host.optimizers.get_rates
+        rates = [rate for optimizer in self._recipe.optimizers for rate in get_rates(optimizer)]
+        return {f"lr_{place}" if place else "lr": rate for place, rate in enumerate(rates)}
+
+
+def _values(result: EpochResult) -> Record:
+    names = ("loss", "metrics", "samples", "seconds", "peak_memory")
+    return {name: getattr(result, name) for name in names if getattr(result, name) is not None}

@@ -1,0 +1,48 @@
+"""Offers an engine the next few updates, so that it can run them in one call of a graph."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from xaccel.contract.engine import LaterUpdate
+from xaccel.contract.types import Optimizer
+from xaccel.hooks import BackendHooks
+from xaccel.training.run_state import RunState
+from xaccel.training.training_data import TrainingData
+
+_SECONDS_A_CALL = 0.1  # A signal has to wait for the engine's call to end.
+
+
+class LookAhead:
+    """The `look_ahead` of an `Update`. It offers more updates for as long as calls are quick.
+
+    Args:
+        host_needed_after: given the updates done so far, the last update that the call may run.
+    """
+
+    def __init__(
+        self,
+        host: BackendHooks,
+        optimizers: list[Optimizer],
+        state: RunState,
+        data: TrainingData,
+        host_needed_after: Callable[[int], float],
+    ) -> None:
+        self._factory, self._optimizers = host.optimizers, optimizers
+        self._state, self._data, self._host_needed_after = state, data, host_needed_after
+        self._length, self._last_call = 1, time.perf_counter()
+
+    def __call__(self, most: int) -> list[LaterUpdate]:
+        before, self._last_call = self._last_call, time.perf_counter()
+        quick = self._last_call - before < _SECONDS_A_CALL
+        self._length = min(self._length * 2, most + 1) if quick else max(self._length // 2, 1)
+        done = self._state.updates
+        batches = self._data.peek(int(min(self._length, self._host_needed_after(done) - done)) - 1)
+        rates = [self._factory.rates_ahead(each, len(batches)) for each in self._optimizers]
+        return [LaterUpdate(*batch, list(own)) for batch, own in zip(batches, zip(*rates))]
+
+
+def next_multiple(updates: int, every: int) -> int:
+    """The first multiple of `every` above `updates`."""
+    return (updates // every + 1) * every
