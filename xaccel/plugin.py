@@ -38,7 +38,7 @@ from xaccel.contract.watching import (
 from xaccel.contract.weights import Weights
 from xaccel.diagnostics.porting import Finding, Findings, report_at_exit
 from xaccel.distributed.cluster import Cluster
-from xaccel.distributed.connections import free_endpoint, host_ranks
+from xaccel.distributed.connections import TcpTransport, free_endpoint, host_ranks
 from xaccel.distributed.hangs.watch import collective_timeout, watch_worker
 from xaccel.distributed.mesh import Mesh
 from xaccel.distributed.ranks import Ranks, Transport
@@ -103,6 +103,7 @@ __all__ = [
     "Settings",
     "State",
     "Step",
+    "TcpTransport",
     "Tensor",
     "Transport",
     "Update",

@@ -21,12 +21,15 @@ from xaccel.plugin import (
     Model,
     RandomSource,
     Request,
+    Transport,
     note_progress,
     tree,
     wrong_framework,
 )
 from xaccel_torch import shards, tensors
 from xaccel_torch.device import TorchDevice
+from xaccel_torch.distributed.groups import Groups
+from xaccel_torch.distributed.transport import transport_for
 from xaccel_torch.generators import DeviceRandom, HostRandom
 from xaccel_torch.loading import workers as worker_pool
 from xaccel_torch.loading.data_loader import DataLoaderView
@@ -35,8 +38,6 @@ from xaccel_torch.loading.sampler import TorchSampler
 from xaccel_torch.optimizers.factory import TorchOptimizers
 from xaccel_torch.parallel.ddp import distribute, is_distributed
 from xaccel_torch.parallel.gather import Gathers, needs_gradient
-from xaccel_torch.parallel.groups import Groups
-from xaccel_torch.parallel.transport import GlooTransport
 from xaccel_torch.placement import sharding_of
 from xaccel_torch.profiler import TorchProfiler
 from xaccel_torch.runner import TorchRunner
@@ -191,8 +192,8 @@ class TorchBackend(TorchDevice):
     def fingerprints(self, tensors: list[torch.Tensor]) -> list[Hashable]:
         return fingerprints(tensors)
 
-    def make_transport(self) -> GlooTransport:
-        return GlooTransport(self.groups.host)
+    def make_transport(self) -> Transport:
+        return transport_for(self._cluster, self.groups.host)
 
     def gather_with_gradient(self, tensor: Any) -> torch.Tensor:
         if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:

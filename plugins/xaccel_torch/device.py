@@ -9,7 +9,7 @@ import torch
 
 import xaccel
 from xaccel.plugin import Request
-from xaccel_torch.parallel.groups import Groups
+from xaccel_torch.distributed.groups import Groups
 from xaccel_torch.weights import TorchWeights, weights_of
 
 

@@ -14,7 +14,7 @@ from torch import nn
 
 import xaccel
 from xaccel.checkpoints import files
-from xaccel_torch.parallel import groups
+from xaccel_torch.distributed import groups
 
 X = np.linspace(-1, 1, 24, dtype=np.float32).reshape(12, 2)
 

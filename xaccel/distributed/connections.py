@@ -16,13 +16,16 @@ import functools
 import itertools
 import json
 import logging
+import math
 import os
+import secrets
 import socket
 import struct
 import time
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge, wait
+from typing import NoReturn
 
 from xaccel.distributed.cluster import Cluster, is_loopback
 from xaccel.distributed.hangs.watch import collective_timeout, job_key
@@ -34,6 +37,10 @@ _CONNECT_SECONDS = 60  # To a parent, which is known to listen.
 _HANDSHAKE_SECONDS = 10
 _WARN_SECONDS = 60
 _SMALL_BYTES = 1024
+_OPEN_EVERY_PORT = (
+    "The machines must reach each other on every port. Check the firewall, and the other ranks' "
+    "output."
+)
 
 
 @functools.cache
@@ -87,14 +94,18 @@ def _on_one_machine(cluster: Cluster) -> bool:
 
 
 class TcpTransport(Transport):
-    """One rank's connections to the others.
+    """For backends: one rank's connections to the others.
+
+    Args:
+        seconds: how long to wait for another rank. Default: `collective_timeout()`.
 
     Attributes:
         main_address: the address on which other machines reached rank 0, if any did.
     """
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, seconds: float | None = None) -> None:
         self._cluster, self._rank = cluster, cluster.rank
+        self._seconds, self._key = seconds or collective_timeout(), job_key()
         self._connected = False
         self._star: list[Connection] = []  # Rank 0's to ranks 1, 2, ..., or another's to rank 0.
         self._parent: list[Connection] = []  # Empty on rank 0.
@@ -103,21 +114,25 @@ class TcpTransport(Transport):
 
     def union(self, bits: bytes) -> bytes:
         self.connect()
-        with self._closing_on_error():
+        try:
             total = int.from_bytes(bits, "big")
-            for theirs in _receive(self._children):
+            for theirs in self._receive(self._children):
                 total |= int.from_bytes(theirs, "big")
             result = total.to_bytes(len(bits), "big")
             if self._parent:
                 _send(self._parent, result)
-                (result,) = _receive(self._parent)
+                (result,) = self._receive(self._parent)
             _send(self._children, result)
             return result
+        except BaseException as error:
+            self._fail(error)
 
     def combine(self, payload: bytes, function: Callable[[Iterator[bytes]], bytes]) -> bytes:
         self.connect()
-        with self._closing_on_error():
+        try:
             return self._combine(payload, function)
+        except BaseException as error:
+            self._fail(error)
 
     def connect(self) -> TcpTransport:
         """Meet the other ranks, unless that is done. It waits for all of them."""
@@ -132,14 +147,34 @@ class TcpTransport(Transport):
             "Check that all of them started, with the same XACCEL_JOB_KEY if any, and that this "
             "port, the one after the rendezvous port, is free and not behind a firewall.",
         ):
-            self._connect_star(main)
+            self._connect_star(main, None if self._rank else _listen(cluster, main))
+        return self._connect_others()
+
+    def connect_through(self, other: Transport, own_address: str) -> TcpTransport:
+        """Meet the other ranks on a free port of rank 0's, with a new key. `other` tells them both.
+
+        `own_address` is one of this machine's that the other machines can reach.
+        """
+        with self._meeting("on a port that rank 0 chose", _OPEN_EVERY_PORT):
+            listener, told = None, b""
+            if not self._rank:
+                listener = socket.create_server(
+                    (own_address, 0), family=_family(own_address), backlog=socket.SOMAXCONN
+                )
+                told = json.dumps([*listener.getsockname()[:2], secrets.token_hex()]).encode()
+            host, port, key = json.loads(other.combine(told, b"".join))
+            self._key = key.encode()
+            self._connect_star((host, port), listener)
+        return self._connect_others()
+
+    def _connect_others(self) -> TcpTransport:
+        cluster = self._cluster
         self._parent = self._star if self._rank else []
         self._children = [] if self._rank else self._star[:_CHILDREN]
         if cluster.world_size > _CHILDREN + 1:
             with self._meeting(
                 "on the ports that they chose",
-                f"In a job of more than {_CHILDREN + 1} ranks, the machines must reach each other "
-                "on every port. Check the firewall, and the other ranks' output.",
+                f"The job has more than {_CHILDREN + 1} ranks. {_OPEN_EVERY_PORT}",
             ):
                 self._connect_tree()
         # A loader's forked worker would otherwise keep them open after its rank has ended.
@@ -154,23 +189,23 @@ class TcpTransport(Transport):
     def _combine(self, payload: bytes, function: Callable[[Iterator[bytes]], bytes]) -> bytes:
         if self._rank:
             _send(self._star, payload)
-            return _receive(self._star)[0]
+            return self._receive(self._star)[0]
         # Small payloads are read as they come, and large ones one by one, to hold only one.
         small = len(payload) <= _SMALL_BYTES
-        others = _receive(self._star) if small else (_receive([x])[0] for x in self._star)
+        others = self._receive(self._star) if small else (self._receive([x])[0] for x in self._star)
         result = function(itertools.chain([payload], others))
         _send(self._star, result)
         return result
 
-    def _connect_star(self, main: tuple[str, int]) -> None:
+    def _connect_star(self, main: tuple[str, int], listener: socket.socket | None) -> None:
         """Connect every rank to rank 0, and tell them all `main_address`."""
         cluster = self._cluster
-        if self._rank:
-            self._star = [_introduce(_wait_for_main_rank(cluster, main), cluster)]
-            self.main_address = _receive(self._star)[0].decode()
+        if listener is None:
+            self._star = [self._introduce(_wait_for_main_rank(cluster, main))]
+            self.main_address = self._receive(self._star)[0].decode()
             return
-        with _listen(cluster, main) as listener:
-            self._star = _accept(listener, range(1, cluster.world_size), cluster)
+        with listener:
+            self._star = self._accept(listener, range(1, cluster.world_size))
         hosts = map(_local_address, self._star)
         self.main_address = next((host for host in hosts if not is_loopback(host)), "")
         _send(self._star, self.main_address.encode())
@@ -184,13 +219,13 @@ class TcpTransport(Transport):
             with contextlib.ExitStack() as stack:
                 listener = stack.enter_context(self._listen_for_children()) if children else None
                 _send(self._star, json.dumps(listener and listener.getsockname()[:2]).encode())
-                if parent := json.loads(_receive(self._star)[0]):
+                if parent := json.loads(self._receive(self._star)[0]):
                     link = socket.create_connection(tuple(parent), _CONNECT_SECONDS)
-                    self._parent = [_introduce(link, cluster)]
+                    self._parent = [self._introduce(link)]
                 if listener:
-                    self._children = _accept(listener, children, cluster, watched=self._star)
+                    self._children = self._accept(listener, children, watched=self._star)
         else:
-            endpoints = [b"null", *_receive(self._star)]
+            endpoints = [b"null", *self._receive(self._star)]
             for rank, star_link in enumerate(self._star, 1):
                 _send([star_link], endpoints[(rank - 1) // _CHILDREN])
         # If a rank has failed, rank 0 learns of it here. It then closes its connections, which
@@ -214,37 +249,68 @@ class TcpTransport(Transport):
                 f"Rank {self._rank} could not meet the other processes {where}: {error!r}. {remedy}"
             ) from error
 
-    @contextlib.contextmanager
-    def _closing_on_error(self) -> Iterator[None]:
+    def _fail(self, error: BaseException) -> NoReturn:
         """A call that failed halfway cannot be resumed. Closing makes the others fail too."""
-        try:
-            yield
-        except BaseException as error:
-            self.close()
-            if not isinstance(error, (OSError, EOFError)):
-                raise
-            # launch/failure.py matches the first words, to tell this error from its cause.
-            raise XaccelError(
-                f"Connection closed by peer: rank {self._rank} waited for a process that has ended "
-                "or is stuck. See its output, and make the same collective calls on every rank."
-            ) from error
+        self.close()
+        if not isinstance(error, (OSError, EOFError)):
+            raise error
+        # launch/failure.py matches the first words, to tell this error from its cause.
+        raise XaccelError(
+            f"Connection closed by peer: rank {self._rank} waited for a process that has ended "
+            "or is stuck. See its output, and make the same collective calls on every rank."
+        ) from error
+
+    def _receive(self, links: list[Connection]) -> list[bytes]:
+        """One message from each link, read as they come, so that a closed one is seen at once."""
+        if len(links) == 1:  # Reading has a time limit of its own.
+            return [links[0].recv_bytes()]
+        found: dict[object, bytes] = {}
+        while silent := [link for link in links if link not in found]:
+            ready = set(wait(silent, self._seconds))
+            if not ready:
+                raise TimeoutError(f"Nothing came for {self._seconds:g} seconds.")
+            found.update({link: link.recv_bytes() for link in silent if link in ready})
+        return [found[link] for link in links]
+
+    def _introduce(self, connected: socket.socket) -> Connection:
+        """The caller's half of the handshake: both prove the key, and the caller names its rank."""
+        _limit_reads(connected, self._seconds)
+        link = _as_connection(connected)
+        if not link.poll(self._seconds):
+            raise TimeoutError("What listens there does not answer.")
+        answer_challenge(link, self._key)
+        deliver_challenge(link, self._key)
+        link.send_bytes(b"%d of %d" % (self._cluster.rank, self._cluster.world_size))
+        return link
+
+    def _accept(
+        self, listener: socket.socket, ranks: range, watched: Sequence[Connection] = ()
+    ) -> list[Connection]:
+        """A connection from each of `ranks`, in order. It gives up if a `watched` one closes."""
+        expected = [b"%d of %d" % (rank, self._cluster.world_size) for rank in ranks]
+        links: dict[bytes, Connection] = {}
+        listener.settimeout(self._seconds)
+        while len(links) < len(expected):
+            if watched and wait([listener, *watched], self._seconds) != [listener]:
+                raise ConnectionError("A rank has ended, or has not come.")
+            # A caller that is silent, lacks the key or is of another job is turned away.
+            with listener.accept()[0] as caller:
+                link = _as_connection(caller.dup())
+                _limit_reads(caller, _HANDSHAKE_SECONDS)
+                with contextlib.suppress(OSError, EOFError, AuthenticationError):
+                    deliver_challenge(link, self._key)
+                    answer_challenge(link, self._key)
+                    if (name := link.recv_bytes(64)) in expected:
+                        _limit_reads(caller, self._seconds)
+                        links.setdefault(name, link)
+                if link not in links.values():
+                    link.close()
+        return [links[name] for name in expected]
 
 
 def _send(links: list[Connection], payload: bytes) -> None:
     for link in links:
         link.send_bytes(payload)
-
-
-def _receive(links: list[Connection]) -> list[bytes]:
-    """One message from each link, read as they come, so that a closed one is seen at once."""
-    found: dict[object, bytes] = {}
-    seconds = collective_timeout()
-    while silent := [link for link in links if link not in found]:
-        ready = set(wait(silent, seconds))
-        if not ready:
-            raise TimeoutError(f"Nothing came for {seconds:g} seconds.")
-        found.update({link: link.recv_bytes() for link in silent if link in ready})
-    return [found[link] for link in links]
 
 
 def _wait_for_main_rank(cluster: Cluster, address: tuple[str, int]) -> socket.socket:
@@ -264,42 +330,6 @@ def _wait_for_main_rank(cluster: Cluster, address: tuple[str, int]) -> socket.so
                     *(cluster.rank, *address, error),
                 )
             time.sleep(0.05)
-
-
-def _introduce(connected: socket.socket, cluster: Cluster) -> Connection:
-    """The caller's half of the handshake: both prove the key, and the caller names its rank."""
-    link = _as_connection(connected)
-    if not link.poll(collective_timeout()):
-        raise TimeoutError("What listens there does not answer.")
-    answer_challenge(link, job_key())
-    deliver_challenge(link, job_key())
-    link.send_bytes(b"%d of %d" % (cluster.rank, cluster.world_size))
-    return link
-
-
-def _accept(
-    listener: socket.socket, ranks: range, cluster: Cluster, watched: Sequence[Connection] = ()
-) -> list[Connection]:
-    """A connection from each of `ranks`, in their order. It gives up if a `watched` one closes."""
-    expected = [b"%d of %d" % (rank, cluster.world_size) for rank in ranks]
-    links: dict[bytes, Connection] = {}
-    listener.settimeout(collective_timeout())
-    while len(links) < len(expected):
-        if watched and wait([listener, *watched], collective_timeout()) != [listener]:
-            raise ConnectionError("A rank has ended, or has not come.")
-        # A caller that is silent, lacks the key or is of another job is turned away.
-        with listener.accept()[0] as caller:
-            link = _as_connection(caller.dup())
-            _limit_reads(caller, _HANDSHAKE_SECONDS)
-            with contextlib.suppress(OSError, EOFError, AuthenticationError):
-                deliver_challenge(link, job_key())
-                answer_challenge(link, job_key())
-                if (name := link.recv_bytes(64)) in expected:
-                    _limit_reads(caller, collective_timeout())
-                    links.setdefault(name, link)
-            if link not in links.values():
-                link.close()
-    return [links[name] for name in expected]
 
 
 def _local_address(link: Connection) -> str:
@@ -336,4 +366,4 @@ def _as_connection(link: socket.socket) -> Connection:
 
 def _limit_reads(link: socket.socket, seconds: float) -> None:
     """A `Connection` has no time-out of its own."""
-    link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", int(seconds), 0))
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", math.ceil(seconds), 0))

@@ -1,1 +1,1 @@
-"""Process groups, and how the ranks' gradients are combined."""
+"""How the ranks' gradients and tensors are combined."""

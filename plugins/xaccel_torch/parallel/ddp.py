@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from xaccel_torch import internals
-from xaccel_torch.parallel.groups import Groups
+from xaccel_torch.distributed.groups import Groups
 
 
 def distribute(module: nn.Module, groups: Groups) -> nn.parallel.DistributedDataParallel:

@@ -17,8 +17,8 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
 from xaccel.plugin import Ranks
+from xaccel_torch.distributed.groups import Groups
 from xaccel_torch.generators import DeviceRandom, HostRandom
-from xaccel_torch.parallel.groups import Groups
 
 
 class LazyModules:

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from xaccel.plugin import Average
 from xaccel_torch import internals
+from xaccel_torch.distributed.groups import Groups
 from xaccel_torch.optimizers.gradients import gradient_values
-from xaccel_torch.parallel.groups import Groups
 
 TINY = 1e-20
 """The divisor in place of a count of zero."""

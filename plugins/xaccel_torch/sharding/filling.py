@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import xaccel
 from xaccel.plugin import HostTensor, Ranks, note_progress, open_weights
 from xaccel_torch import shards, tensors
-from xaccel_torch.parallel.groups import Groups
+from xaccel_torch.distributed.groups import Groups
 from xaccel_torch.sharding import empty, saved_names
 from xaccel_torch.sharding.empty import Slot
 from xaccel_torch.weights import first_few

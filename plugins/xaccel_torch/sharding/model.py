@@ -15,8 +15,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 import xaccel
 from xaccel.plugin import tree
 from xaccel_torch import internals, shards
+from xaccel_torch.distributed.groups import Groups
 from xaccel_torch.parallel.gather import needs_gradient
-from xaccel_torch.parallel.groups import Groups
 from xaccel_torch.placement import SHARDED, move
 from xaccel_torch.sharding.collective_order import Collective, Plans, Point
 from xaccel_torch.sharding.collectives import Layout, Unit

@@ -13,7 +13,7 @@ from torch import Tensor
 import xaccel
 from xaccel.plugin import Ranks, note_progress
 from xaccel_torch import internals
-from xaccel_torch.parallel.groups import Groups
+from xaccel_torch.distributed.groups import Groups
 from xaccel_torch.parallel.weighted_mean import MeanOverRanks, Share
 from xaccel_torch.sharding.collective_order import Collective, CollectiveOrder, Plans, Point
 from xaccel_torch.sharding.collectives import Unit

@@ -15,8 +15,8 @@ import xaccel
 from xaccel.plugin import Ranks, flag, is_keras, path, whole, wrong_framework
 from xaccel_torch import internals, shards
 from xaccel_torch.device import TorchDevice
+from xaccel_torch.distributed.groups import Groups
 from xaccel_torch.optimizers import sharded as optimizers
-from xaccel_torch.parallel.groups import Groups
 from xaccel_torch.placement import move, require_whole
 from xaccel_torch.sharding import units as unit_choice
 from xaccel_torch.sharding.collectives import Layout

@@ -89,11 +89,12 @@ def test_all_ranks_hear_of_one_that_has_ended(job, pool):
             waiting.result()
 
 
-def test_a_rank_that_stays_silent_is_given_up(job, pool, monkeypatch):
-    links = list(pool.map(connect, job))
-    monkeypatch.setattr(connections, "collective_timeout", lambda: 0.05)
+@pytest.mark.parametrize("waiting", [0, 1])
+def test_a_rank_that_stays_silent_is_given_up(job, pool, waiting):
+    links = [connections.TcpTransport(cluster, seconds=2) for cluster in job]
+    list(pool.map(connections.TcpTransport.connect, links))
     with pytest.raises(xaccel.XaccelError, match="has ended or is stuck"):
-        links[0].share(b"")
+        links[waiting].share(b"")
 
 
 def test_a_port_that_is_taken_is_named(job):

@@ -87,6 +87,18 @@ def test_only_parents_listen_and_on_one_machine_only_on_loopback(job, listeners,
             socket.create_connection(address)
 
 
+def test_another_transport_can_tell_the_ranks_a_free_port_and_a_new_key(job, listeners):
+    others = connected(job(10))
+    trees = [connections.TcpTransport(each._cluster) for each in others]
+    on_each(lambda tree, other: tree.connect_through(other, "127.0.0.1"), trees, others)
+    bits = [(1 << rank).to_bytes(2, "big") for rank in range(10)]
+    assert on_each(lambda tree, mine: tree.union(mine), trees, bits) == [b"\x03\xff"] * 10
+    assert len({tree._key for tree in trees} | {others[0]._key}) == 2
+    assert [host for host, _ in listeners] == ["127.0.0.1"] * 4
+    for tree in trees:
+        tree.close()
+
+
 def test_a_parent_turns_away_a_caller_without_the_key(job, listeners, monkeypatch):
     monkeypatch.setenv("XACCEL_JOB_KEY", "the job's key")
     call, refused = socket.create_connection, []

@@ -16,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import xaccel
-from xaccel_torch.parallel import groups
+from xaccel_torch.distributed import groups
 
 backend, folder = xaccel.get_backend("torch-cpu"), Path(sys.argv[1])
 X = torch.linspace(-1, 1, 27).reshape(9, 3)

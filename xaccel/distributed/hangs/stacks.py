@@ -20,7 +20,7 @@ _STANDARD = re.compile(rf"<frozen|{re.escape(os.path.dirname(os.__file__))}/(?!s
 _LIBRARY = re.compile(rf"^{re.escape(_OURS)}|/(site|dist)-packages/|/xaccel_(torch|tf|sim)/")
 # Where xaccel, torch and TensorFlow block until the other ranks arrive.
 _COLLECTIVE = re.compile(
-    r"/(xaccel/distributed(?!/worker_pool)|xaccel_torch/parallel/(groups|transport)"
+    r"/(xaccel/distributed(?!/worker_pool)|xaccel_torch/distributed"
     r"|torch/(distributed|autograd|nn/parallel)"
     r"|tensorflow/python/(eager|ops/gen_collective_ops))[/.]"
 )

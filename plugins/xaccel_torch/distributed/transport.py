@@ -1,7 +1,8 @@
-"""Messages between the ranks' hosts, over a gloo group."""
+"""Messages between the ranks' hosts: values over a gloo group, and flags over TCP."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import struct
 from collections.abc import Callable, Iterator
@@ -11,22 +12,30 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from xaccel.plugin import Transport
+from xaccel.plugin import Cluster, TcpTransport, Transport
+from xaccel_torch.distributed import interface
+from xaccel_torch.distributed.groups import timeout
 
 _LENGTH = struct.Struct("<Q")
 _latest_work: list[Any] = []
 
 
 class GlooTransport(Transport):
-    """`group` is a gloo group of all ranks that carries nothing else."""
+    """`group` is a gloo group of all ranks that carries nothing else.
 
-    def __init__(self, group: Any) -> None:
-        self._group = group
+    `union` runs twice in each update. gloo's all-reduce would go around a ring, through two further
+    threads on each rank, so it takes the core's tree of connections instead.
+    """
+
+    def __init__(self, cluster: Cluster, group: Any) -> None:
+        self._cluster, self._group = cluster, group
+        self._tree: Transport | None = None
 
     def union(self, bits: bytes) -> bytes:
-        message = _as_tensor(bits)
-        _wait(dist.all_reduce(message, dist.ReduceOp.BOR, self._group, async_op=True))
-        return _as_bytes(message)
+        if self._tree is None:
+            tree = TcpTransport(self._cluster, timeout().total_seconds())
+            self._tree = tree.connect_through(self, interface.own_address(self._cluster))
+        return self._tree.union(bits)
 
     def share(self, payload: bytes) -> list[bytes]:
         lengths = [_LENGTH.unpack(each)[0] for each in self._all_gather(_LENGTH.pack(len(payload)))]
@@ -63,6 +72,12 @@ class GlooTransport(Transport):
         message = _as_tensor(payload)
         _wait(dist.broadcast(message, 0, group=self._group, async_op=True))
         return _as_bytes(message)
+
+
+@functools.cache
+def transport_for(cluster: Cluster, group: Any) -> GlooTransport:
+    """One for the process, though it may have a backend for each precision."""
+    return GlooTransport(cluster, group)
 
 
 def _as_tensor(payload: bytes) -> Tensor:

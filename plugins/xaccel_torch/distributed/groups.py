@@ -19,7 +19,7 @@ from torch.distributed.rendezvous import rendezvous
 import xaccel
 from xaccel.plugin import Cluster, collective_timeout
 from xaccel_torch import internals
-from xaccel_torch.parallel import interface
+from xaccel_torch.distributed import interface
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,8 @@ class Groups:
                 interface.choose_for_gloo(cluster, their_store)
         elif cluster.world_size > 1:
             os.environ.update(MASTER_ADDR=str(cluster.address), MASTER_PORT=str(cluster.port))
-            rank, size, timeout = cluster.rank, cluster.world_size, _timeout()
-            store, _, _ = next(rendezvous("env://", rank, size, timeout=timeout))
+            rank, size, limit = cluster.rank, cluster.world_size, timeout()
+            store, _, _ = next(rendezvous("env://", rank, size, timeout=limit))
             # torchrun's store outlives a restart, with the last ranks' addresses in it. Each
             # machine counts its own restarts, so the count can tell starts apart only on one.
             alone = cluster.local_world_size == size
@@ -65,7 +65,7 @@ class Groups:
             store = dist.PrefixStore(f"default_pg{start}", store)  # type: ignore[attr-defined]
             interface.choose_for_gloo(cluster, store)
             dist.init_process_group(
-                collectives, store=store, rank=rank, world_size=size, timeout=timeout
+                collectives, store=store, rank=rank, world_size=size, timeout=limit
             )
             atexit.register(_leave)
         if collectives is None or cluster.world_size == 1:
@@ -80,7 +80,7 @@ class Groups:
             return self.device, None
         length, ranks = self.size // copies, list(range(self.size))
         runs = [ranks[start : start + length] for start in range(0, self.size, length)]
-        options: dict[str, Any] = {"backend": dist.get_backend(self.device), "timeout": _timeout()}
+        options: dict[str, Any] = {"backend": dist.get_backend(self.device), "timeout": timeout()}
         within, _ = dist.new_subgroups_by_enumeration(runs, **options)
         across, _ = dist.new_subgroups_by_enumeration(list(map(list, zip(*runs))), **options)
         return within, across
@@ -96,10 +96,10 @@ class Groups:
 
 @functools.cache
 def _group(collectives: str, purpose: str) -> Any:
-    return dist.new_group(backend=collectives, timeout=_timeout())
+    return dist.new_group(backend=collectives, timeout=timeout())
 
 
-def _timeout() -> datetime.timedelta:
+def timeout() -> datetime.timedelta:
     """A new group does not inherit a longer time-out that the script gave `init_process_group`."""
     ours = datetime.timedelta(seconds=collective_timeout())
     return max([ours, *internals.group_timeouts(dist.group.WORLD)])

@@ -40,6 +40,31 @@ def choose_for_gloo(cluster: Cluster, store: Any) -> None:
         os.environ[_VARIABLE] = name
 
 
+def own_address(cluster: Cluster) -> str:
+    """The address that gloo uses, so that whichever rank reaches gloo here reaches it too."""
+    if cluster.local_world_size == cluster.world_size:
+        return "127.0.0.1"
+    if name := os.environ.get(_VARIABLE, "").partition(",")[0]:
+        return str(_address_of(name))
+    with contextlib.suppress(OSError):
+        for family, _, _, _, address in socket.getaddrinfo(socket.gethostname(), 0):
+            with contextlib.suppress(OSError), socket.create_server(address, family=family):
+                return str(address[0])
+    return "127.0.0.1"
+
+
+def _address_of(name: str) -> _Address:
+    """An interface's first IPv4 address, or else its first IPv6 one that is not link-local."""
+    import fcntl  # Windows has none.
+
+    with socket.socket() as handle, contextlib.suppress(OSError):
+        request = struct.pack("16s24x", name.encode())
+        return ipaddress.ip_address(fcntl.ioctl(handle, _GET_ADDRESS, request)[20:24])
+    rows = map(str.split, Path("/proc/net/if_inet6").read_text().splitlines())
+    found = [ipaddress.ip_address(bytes.fromhex(row[0])) for row in rows if row[-1] == name]
+    return min(found, key=lambda address: address.is_link_local)
+
+
 def _route(host: str) -> tuple[_Address | None, _Address | None]:
     """This machine's address on the way to `host`, and that host's. None if there is no way."""
     try:

@@ -1,0 +1,1 @@
+"""The process groups, the network that they use, and messages between the hosts."""
