@@ -15,7 +15,7 @@ from xaccel.checkpoints import files
 from xaccel.checkpoints.files import CheckpointFolder, NewerFormatError, Snapshot, plain_weights
 from xaccel.checkpoints.files.shards import Staging
 from xaccel.checkpoints.saved_models import weights_of
-from xaccel.diagnostics import request as recording
+from xaccel.contract import recording
 from xaccel.distributed.ranks import Ranks
 from xaccel.errors import CheckpointError
 from xaccel.storage import HostTensor

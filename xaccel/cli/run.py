@@ -8,8 +8,8 @@ import re
 import sys
 
 from xaccel.arguments import path, positive, whole
+from xaccel.contract import recording
 from xaccel.diagnostics import porting
-from xaccel.diagnostics import request as recording
 from xaccel.distributed.cluster import outer_job
 from xaccel.distributed.hangs import watch
 from xaccel.errors import ConfigError

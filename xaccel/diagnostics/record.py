@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
+from xaccel.contract.recording import FILE
 from xaccel.contract.types import Array, Settings, State
-from xaccel.diagnostics.request import FILE
 from xaccel.errors import DataError
 from xaccel.storage.codec import pack, unpack_record
 

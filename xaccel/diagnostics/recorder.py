@@ -9,13 +9,13 @@ import numpy as np
 
 from xaccel.contract.engine import MicroBatch, Update, UpdateResult
 from xaccel.contract.metrics import Average, Metrics
+from xaccel.contract.recording import Request
 from xaccel.contract.types import Optimizer, Settings
 from xaccel.diagnostics import record
 from xaccel.diagnostics.batches import BatchStatistics
 from xaccel.diagnostics.outputs import OutputStatistics
 from xaccel.diagnostics.parameters import ParameterStatistics
 from xaccel.diagnostics.record import Record, Step
-from xaccel.diagnostics.request import Request
 from xaccel.errors import DataError
 from xaccel.events import Observer, Runner
 from xaccel.hooks import BackendHooks

@@ -190,7 +190,7 @@ class Checkpointer:
         if transfer.is_absent(ranks, folder):
             return None
         try:
-            state = objects.validated(transfer.read(ranks, folder, lazily=True))
+            state = transfer.read(ranks, folder, lazily=True).validated()
         except CheckpointError as error:
             ours = ranks.from_main(files.is_checkpoint(folder))
             if isinstance(error, files.NewerFormatError) or not ours:

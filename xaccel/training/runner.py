@@ -15,10 +15,10 @@ from xaccel.arguments import flag, path, whole
 from xaccel.callbacks.ema import only_ema, require_same_ema
 from xaccel.checkpoints import objects, transfer
 from xaccel.checkpoints import optimizer_modes as modes
+from xaccel.contract import recording
 from xaccel.contract.engine import Engine
 from xaccel.contract.results import EpochResult, Status
 from xaccel.contract.types import Batch, Step, Tree
-from xaccel.diagnostics import request as recording
 from xaccel.distributed import restarts
 from xaccel.distributed.hangs import watch
 from xaccel.errors import ConfigError

@@ -8,7 +8,8 @@ from unittest import mock
 
 import numpy as np
 
-from xaccel.diagnostics import record, request
+from xaccel.contract import recording as request
+from xaccel.diagnostics import record
 from xaccel.testing.expectations import close, equal
 from xaccel.testing.kit import Kit
 from xaccel.testing.problems import column, descend
