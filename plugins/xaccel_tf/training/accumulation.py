@@ -19,7 +19,6 @@ from xaccel_tf import gradients as grads
 from xaccel_tf.gradients import Gradient
 from xaccel_tf.internals import zero_variable
 from xaccel_tf.optimizers.factory import stepper
-from xaccel_tf.training.norm import GradientNorm
 from xaccel_tf.training.tracing import Traced
 
 
@@ -33,10 +32,50 @@ class Collectives(Protocol):
 
 
 class Added(NamedTuple):
-    """What one batch added: a bit for each variable that it reached densely, and the lazy rows."""
+    """From one micro-batch: a bit for each variable that it reached densely, and the lazy rows."""
 
     dense: int
     rows: dict[int, tuple[Tensor, Tensor]]
+
+
+class GradientReport:
+    """Variables in which an update's graph leaves its gradients' norm, and copies of them.
+
+    The norm is behind a switch in that graph, since a second graph would trace the step again.
+
+    Attributes:
+        contents: whether graphs have the norm at all, and whether they make the copies.
+        copies: by a variable's `id`, the variable and its gradient.
+    """
+
+    def __init__(self, *, norm: bool, copies: bool) -> None:
+        self.contents = norm, copies
+        self.norm = tf.Variable(0.0, trainable=False)
+        self.copies: dict[int, tuple[Variable, Variable]] = {}
+        self._switch, self._is_on = tf.Variable(0.0, trainable=False), False
+
+    def switch_norm(self, on: bool) -> None:
+        if on != self._is_on:
+            self._switch.assign(float(on), read_value=False)
+            self._is_on = on
+
+    def trace(self, variables: list[Variable], gradients: list[Gradient]) -> None:
+        has_norm, has_copies = self.contents
+        if has_norm:
+            norm = tf.cond(
+                self._switch.read_value() > 0,
+                lambda: grads.norm([grads.coalesced(gradient) for gradient in gradients]),
+                lambda: tf.constant(0.0),
+            )
+            self.norm.assign(norm, read_value=False)
+        for variable, gradient in zip(variables, gradients) if has_copies else ():
+            if id(variable) not in self.copies and gradient is not None:
+                self.copies[id(variable)] = variable, zero_variable(variable.shape, tf.float32)
+            if id(variable) in self.copies:
+                _, copy = self.copies[id(variable)]
+                dense = grads.densified(gradient, copy)
+                dense = tf.zeros(copy.shape) if dense is None else tf.cast(dense, tf.float32)
+                copy.assign(dense, read_value=False)
 
 
 class GradientAccumulator:
@@ -49,9 +88,9 @@ class GradientAccumulator:
         scale: Tensor,
         clip_norm: Tensor,
         constraints: Sequence[tuple[Any, Callable[[Any], Any]]] = (),
-        norm: GradientNorm | None = None,
+        report: GradientReport | None = None,
     ) -> None:
-        self._norm = norm or GradientNorm()
+        self._report = report
         self._device = device
         self._steppers = [stepper(optimizer) for optimizer in optimizers]
         self._scale = scale
@@ -62,7 +101,6 @@ class GradientAccumulator:
         self.lazy_ids = {id(v) for v, lazy in zip(self.variables, self._lazy) if lazy}
         self._count = tf.Variable(0.0, trainable=False)
         self._sums: dict[int, Variable] = {}
-        self._added: list[Added] = []
         self._apply: dict[int, Traced] = {}
 
     def revision(self) -> int:
@@ -78,7 +116,7 @@ class GradientAccumulator:
         return self._trace_apply(gradients, self._overflow(gradients))
 
     def trace_add(self, gradients: Sequence[Gradient], count: Tensor) -> Added:
-        """In a graph: add a mean gradient over `count` items. Give the result to `record`."""
+        """In a graph: add a mean gradient over `count` items. Give the result to `apply`."""
         count = tf.cast(count, tf.float32)
         self._count.assign_add(count, read_value=False)
         dense, rows = 0, {}
@@ -91,13 +129,8 @@ class GradientAccumulator:
                 dense |= 1 << place
         return Added(dense, rows)
 
-    def record(self, added: Added) -> None:
-        """Note what a run of `trace_add` added."""
-        self._added.append(added)
-
-    def apply(self) -> bool:
+    def apply(self, added: list[Added]) -> bool:
         """Apply all that every rank has added, and start afresh."""
-        added, self._added = self._added, []
         dense = functools.reduce(operator.or_, (each.dense for each in added), 0)
         pieces = [each.rows for each in added]
         if self._device.ranks.size > 1:
@@ -118,7 +151,6 @@ class GradientAccumulator:
 
     def discard(self) -> None:
         """Forget all that was added."""
-        self._added = []
         Traced(lambda _: self._trace_clear(list(self._sums.values())))(())
 
     def _trace_reduce(self, dense: int, rows: Any) -> Tensor:
@@ -154,13 +186,14 @@ class GradientAccumulator:
                 variable.assign(constraint(variable.read_value()), read_value=False)
             return tf.constant(True)
 
+        if self._scale is not None:
+            scale = self._scale.read_value()
+            gradients = [grads.divided(gradient, scale) for gradient in gradients]
+        if self._report:
+            self._report.trace(self.variables, gradients)
         if self._scale is None:
-            self._norm.trace(self.variables, gradients)
             apply()
             return True
-        scale = self._scale.read_value()
-        gradients = [grads.divided(gradient, scale) for gradient in gradients]
-        self._norm.trace(self.variables, gradients)
         finite = grads.all_finite(gradients) & tf.equal(overflow, 0.0)
         return tf.cond(finite, apply, lambda: tf.constant(False))
 

@@ -80,10 +80,7 @@ class TensorFlowScaler(LossScaler):
         accumulator, traced = self._accumulator(optimizers, clips=clip_norm is not None)
         _check(ordered, accumulator.variables)
         result = traced(tuple(ordered))
-        if self.backend.world_size > 1:
-            accumulator.record(result)
-            result = accumulator.apply()
-        applied = bool(result)
+        applied = accumulator.apply([result]) if self.backend.world_size > 1 else bool(result)
         if not applied and self._saturated():
             # Other optimizers' gradients look finite. This skips them too, until the next `scale`.
             self._used.assign(math.nan, read_value=False)

@@ -6,20 +6,20 @@ import tensorflow as tf
 
 import xaccel
 from xaccel.callbacks import Log
-from xaccel_tf.training.update_loop import UpdateLoops
+from xaccel_tf.training.looped_updates import _Loop
 
 
 @pytest.fixture
 def calls(monkeypatch):
     """The updates of each call."""
-    counts, run = [], UpdateLoops.run
+    counts, run = [], _Loop.run
 
     def counted(*arguments):
         found = run(*arguments)
         counts.append(len(found))
         return found
 
-    monkeypatch.setattr(UpdateLoops, "run", counted)
+    monkeypatch.setattr(_Loop, "run", counted)
     return counts
 
 
