@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from xaccel import Backend, Capabilities, ConfigError, EpochRunner, ShardedSampler
+from xaccel import Backend, ConfigError, EpochRunner, ShardedSampler
 from xaccel.plugin import (
     Array,
     Averaging,
@@ -24,30 +24,26 @@ from xaccel.plugin import (
     Optimizer,
     RandomSource,
     Recipe,
-    Request,
     Tensor,
     Variable,
     Weights,
     tree,
 )
 from xaccel_tf import internals
+from xaccel_tf.device import TensorFlowDevice
 from xaccel_tf.optimizers import keras_optimizer
-from xaccel_tf.optimizers.factory import TensorFlowOptimizers
-from xaccel_tf.profiler import TensorFlowProfiler
-from xaccel_tf.randomness import EagerRandom, TracedRandom
-from xaccel_tf.training.averaging import TensorFlowAveraging
+from xaccel_tf.randomness import EagerRandom
+from xaccel_tf.training.divergence import maybe_non_finite
 from xaccel_tf.training.engine import TensorFlowEngine
 from xaccel_tf.training.scaler import TensorFlowScaler
-from xaccel_tf.training.screening import suspects
-from xaccel_tf.training.tracing import Traced
-from xaccel_tf.weights import ModelWeights, as_variable, is_model
+from xaccel_tf.weights import ModelWeights, TensorFlowAveraging, as_variable, is_model
 
 _NARROWER = {"float64": "float32", "complex128": "complex64"}
 # Checkpoints hold these names, so they must never change.
 _EAGER_GENERATOR, _TRACED_GENERATOR = "tensorflow", "tensorflow graphs"
 
-# Backends that differ only in precision draw from one stream.
-_traced_random = functools.cache(TracedRandom)
+_EVERY_OP = 3  # The profiler's lower levels leave out the ops that it has found to be cheap.
+
 _claims: list[str] = []
 
 
@@ -58,13 +54,30 @@ class TensorFlowSampler(ShardedSampler):
         return tf.data.Dataset.from_generator(self.batches, output_signature=signature).unbatch()
 
 
+class TensorFlowProfiler(DeviceProfiler):
+    """TensorFlow's own. Inside a graph, the marks are the first part of each op's name."""
+
+    def __init__(self, limitation: str | None = None) -> None:
+        self.limitation = limitation
+
+    @contextlib.contextmanager
+    def recording(self, folder: Path) -> Iterator[None]:
+        options = tf.profiler.experimental.ProfilerOptions(host_tracer_level=_EVERY_OP)
+        with tf.profiler.experimental.Profile(str(folder), options):
+            yield
+
+    def mark(self, name: str) -> contextlib.AbstractContextManager[object]:
+        scope: contextlib.AbstractContextManager[object] = tf.profiler.experimental.Trace(name)
+        return scope
+
+
 class TensorFlowRunner(EpochRunner):
     def make_engine(self, recipe: Recipe) -> Engine:
         assert isinstance(self.backend, TensorFlowBackend)
         return TensorFlowEngine(self.backend, recipe)
 
 
-class TensorFlowBackend(Backend):
+class TensorFlowBackend(TensorFlowDevice):
     """A TensorFlow device. A subclass supplies its collectives, precision and any overflow flag.
 
     Its constructor calls `claim_process`, opens the device, and then calls this one.
@@ -73,10 +86,6 @@ class TensorFlowBackend(Backend):
     sampler_class = TensorFlowSampler
     scaler_class = TensorFlowScaler
     runner_class = TensorFlowRunner
-
-    def __init__(self, request: Request, device: str, capabilities: Capabilities) -> None:
-        super().__init__(request, device, capabilities, TensorFlowOptimizers(self.require_alive))
-        self._random = _traced_random()
 
     @staticmethod
     def claim_process(name: str) -> None:
@@ -96,18 +105,6 @@ class TensorFlowBackend(Backend):
         weights.derive_constants()
         self.split_random_streams(model)
         return model
-
-    @contextlib.contextmanager
-    def autocast(self, precision: str | None = None) -> Iterator[None]:
-        """For your own loop: a scope for the loss and its gradients, inside a `tf.function`.
-
-        Random draws that are traced inside follow `seed`, `save` and `load`.
-        """
-        precision = self.capabilities.resolve(precision or self.precision)
-        with self.computing_in(precision), contextlib.ExitStack() as stack:
-            if tf.inside_function():
-                stack.enter_context(internals.rewriting(self._random.rewrite))
-            yield
 
     def no_sync(self, model: Model) -> contextlib.AbstractContextManager[Any]:
         raise ConfigError(
@@ -149,47 +146,6 @@ class TensorFlowBackend(Backend):
         keras_optimizer.bind_among(objects)
         return super().load(directory, objects, missing_ok=missing_ok)
 
-    def broadcaster(self, variables: list[Variable]) -> Callable[[], None]:
-        """The function that gives every rank rank 0's values of `variables`."""
-        if self.world_size == 1:
-            return lambda: None
-        # Collectives lack most other dtypes, and such variables are few and small.
-        floats = [variable for variable in variables if variable.dtype == tf.float32]
-        others = [variable for variable in variables if variable.dtype != tf.float32]
-        traced = Traced(lambda _: self.broadcast(floats))
-
-        def run() -> None:
-            if floats:
-                traced(())
-            if others:
-                mine = [self.to_host(variable) for variable in others] if self.is_main else None
-                for variable, saved in zip(others, self.ranks.from_main(mine)):
-                    variable.assign(self.from_host(saved, variable))
-
-        return run
-
-    @abstractmethod
-    def computing_in(self, precision: str) -> contextlib.AbstractContextManager[None]:
-        """A scope whose traced ops compute in `precision`."""
-
-    @abstractmethod
-    def broadcast(self, variables: list[Variable]) -> None:
-        """In a graph: assign rank 0's values to float32 variables."""
-
-    @abstractmethod
-    def sum_over_ranks(self, tensors: list[Tensor]) -> list[Tensor]:
-        """In a graph: the sum over the ranks of each floating tensor, of a fixed shape."""
-
-    def overflow_flag(self, after: list[Tensor]) -> Tensor:
-        """In a graph: a float32 that is not zero if the device overflowed up to these tensors."""
-        return tf.constant(0.0)
-
-    def clear_overflow_flag(self) -> None:
-        """Forget any overflow so far."""
-
-    def require_alive(self, variables: list[Variable]) -> None:
-        """Raise if the device cannot use these variables."""
-
     def is_tensor(self, value: object) -> bool:
         return bool(tf.is_tensor(value)) or as_variable(value) is not None
 
@@ -229,7 +185,7 @@ class TensorFlowBackend(Backend):
         return weights
 
     def find_non_finite(self, tensors: list[Tensor]) -> list[int]:
-        return [n for n in suspects(tensors) if not self.to_host(tensors[n]).is_finite()]
+        return [n for n in maybe_non_finite(tensors) if not self.to_host(tensors[n]).is_finite()]
 
     def averaging(self, model: Model) -> Averaging:
         return TensorFlowAveraging(model)

@@ -1,14 +1,16 @@
-"""The variables of a Keras model or a `tf.Module`."""
+"""The variables of a Keras model or a `tf.Module`, and their moving average."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 
 import tensorflow as tf
 
 from xaccel import ConfigError
 from xaccel.plugin import (
+    Averaging,
     Model,
     RandomSource,
     Tensor,
@@ -27,6 +29,7 @@ from xaccel.plugin import (
 )
 from xaccel_tf import internals
 from xaccel_tf.randomness import GeneratorRandom
+from xaccel_tf.tracing import Traced
 
 _STORED_GENERATOR = "layer {place}"  # Checkpoints hold this name, so it must never change.
 
@@ -121,6 +124,46 @@ class ModelWeights(Weights):
 
     def _keras_parts(self) -> list[Model]:
         return [part for _, part in _parts(self._model) if is_keras(part)]
+
+
+class TensorFlowAveraging(Averaging):
+    """The tensor work of a moving average of the weights."""
+
+    def __init__(self, model: Model) -> None:
+        self._model, self._freezable = model, freezable(model)
+        self._flags: list[bool] | None = None
+        self._trained: set[int] = set()
+
+    def trainable(self, weights: list[Variable]) -> list[Variable]:
+        flags = [each.trainable for each in self._freezable]
+        if flags != self._flags:  # Keras's own list is too slow to make at each update.
+            self._flags = flags
+            self._trained = trainable_ids(self._model)
+        return [weight for weight in weights if id(weight) in self._trained]
+
+    def start(self, weight: Variable) -> Variable:
+        dtype = tf.float32 if weight.dtype.size < 4 else weight.dtype
+        return tf.Variable(tf.cast(self.copy(weight), dtype), trainable=False)
+
+    def blender(
+        self, averages: list[Variable], weights: list[Variable], rate: float, *, infinite: bool
+    ) -> Callable[[], object]:
+        def blend(_: object) -> None:
+            for average, weight in zip(averages, weights):
+                end = tf.cast(weight.read_value(), average.dtype)
+                change = rate * (end - average)
+                if infinite:
+                    change = tf.where(tf.math.is_inf(end), tf.zeros_like(change), change)
+                average.assign_add(change, read_value=False)
+
+        return functools.partial(Traced(blend), ())
+
+    def copy(self, weight: Variable) -> Tensor:
+        return weight.read_value()  # TensorFlow copies it when the variable is next written.
+
+    def assign(self, targets: list[Variable], sources: list[Tensor]) -> None:
+        for target, source in zip(targets, sources):
+            target.assign(tf.cast(tf.convert_to_tensor(source), target.dtype), read_value=False)
 
 
 def unbuilt_error() -> ConfigError:

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 import xaccel
 from xaccel.callbacks import Log
+from xaccel.training.look_ahead import LookAhead
 from xaccel_tf.training.looped_updates import _Loop
 
 
@@ -96,3 +97,17 @@ def test_dropout_and_nested_results_do_not_depend_on_the_calls_lengths(backend):
         results.append((model.weights[0].numpy().tolist(), result.metrics["sum"].tolist()))
     assert results[0][0] == results[1][0]
     assert results[0][1] == pytest.approx(results[1][1])
+
+
+@pytest.mark.parametrize(("mebibytes", "offered"), [(1, {3}), (3, set())])
+def test_no_more_batches_are_read_ahead_than_the_graph_can_take(
+    backend, monkeypatch, mebibytes, offered
+):
+    asked, look_ahead = set(), LookAhead.__call__
+    monkeypatch.setattr(LookAhead, "__call__", lambda self, n: asked.add(n) or look_ahead(self, n))
+    model = tf.Module()
+    model.w = tf.Variable(0.0)
+    optimizer = backend.optimizers.create("sgd", model, lr=1.0)
+    runner = backend.runner(model, optimizer, lambda m, x: m.w * x[0, 0], compile="update")
+    runner.train_epoch(backend.loader(np.ones((5, mebibytes * 2**18), np.float32), batch_size=1))
+    assert (asked, model.w.numpy()) == (offered, -5)  # A graph takes 4 MiB of batches.

@@ -52,13 +52,13 @@ def test_a_normalization_layer_computes_with_the_statistics_that_were_loaded(bac
     runner(backend, dense(adapted)).save(tmp_path / "saved")
     fresh, loader = runner(backend, dense(layers.Normalization())), backend.loader(DATA)
 
-    def figures():
+    def results():
         outputs = fresh.predict(backend.loader(DATA[0])).ravel().tolist()
         return outputs, fresh.evaluate(loader).loss, fresh.train_epoch(loader).loss
 
-    assert figures() == ([0, 2], 0.5, 0.5)
+    assert results() == ([0, 2], 0.5, 0.5)
     fresh.load(tmp_path / "saved")
-    assert figures() == ([-11, -9], 10.5, 10.5)
+    assert results() == ([-11, -9], 10.5, 10.5)
 
 
 @pytest.mark.parametrize(

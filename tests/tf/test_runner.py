@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 import xaccel
+from xaccel.diagnostics import record, request
 
 RANDOM = np.random.RandomState(0)
 DATA = RANDOM.randn(22, 3), RANDOM.randint(2, size=22)
@@ -278,3 +279,16 @@ def test_a_record_has_the_norm_of_a_sparse_gradient_with_repeated_rows(backend, 
     )
     runner.train_epoch([np.array([0, 0, 0, 1, 1, 1, 1])] * 2)
     assert records[0]["grad_norm"] == pytest.approx(5)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("noise", [False, True])
+def test_a_recorded_run_notices_a_random_draw(backend, monkeypatch, tmp_path, noise, accumulate):
+    def step(model, batch):
+        return model.w * (tf.random.normal([]) if noise else 1.0)
+
+    monkeypatch.setenv(request.FOLDER, str(tmp_path))
+    monkeypatch.setenv(request.UPDATES, "2")
+    with pytest.raises(SystemExit):
+        train(backend, scalar(), step, [np.ones(1)] * 6, accumulate=accumulate)
+    assert [step.drew_random for step in record.read(tmp_path).steps] == [noise] * 2

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import os
+import re
 
 import tensorflow as tf
 
@@ -21,12 +22,14 @@ from xaccel.plugin import (
 )
 from xaccel_tf import internals
 from xaccel_tf.backend import TensorFlowBackend
-from xaccel_tf.devices import rounding
 
 # Far above the keys that TensorFlow's own strategies count up from. Every rank traces the same
 # collectives in the same order, so the counts agree.
 _GROUP_KEY = 1 << 20
 _instance_keys = itertools.count(1 << 20)
+
+_DTYPES = {"fp16": tf.float16, "bf16": tf.bfloat16}
+_PRODUCTS = re.compile(r"(Batch)?MatMul(V\d)?|Einsum|(Conv[23]D|DepthwiseConv2dNative).*|Conv")
 
 
 class CpuBackend(TensorFlowBackend):
@@ -37,12 +40,12 @@ class CpuBackend(TensorFlowBackend):
         super().__init__(request, "/device:CPU:0", Capabilities(accelerator=False))
 
     def computing_in(self, precision: str) -> contextlib.AbstractContextManager[None]:
-        if precision not in rounding.DTYPES:
+        if precision not in _DTYPES:
             return contextlib.nullcontext()
         if tf.executing_eagerly():
             raise ConfigError(f"{precision} works only in a graph. Put this in a tf.function.")
-        dtype = rounding.DTYPES[precision]
-        return internals.rewriting(functools.partial(rounding.rounded_product, dtype))
+        dtype = _DTYPES[precision]
+        return internals.rewriting(functools.partial(_rounded_product, dtype))
 
     def broadcast(self, variables: list[Variable]) -> None:
         mine = [v.read_value() if self.is_main else tf.zeros(v.shape) for v in variables]
@@ -54,7 +57,7 @@ class CpuBackend(TensorFlowBackend):
         dtype = tf.float64 if any(tensor.dtype == tf.float64 for tensor in tensors) else tf.float32
         total = tf.raw_ops.CollectiveReduceV2(
             input=tf.concat([tf.reshape(tf.cast(tensor, dtype), [-1]) for tensor in tensors], 0),
-            group_size=self.world_size,
+            group_size=self.mesh.data.size,
             group_key=_GROUP_KEY,
             instance_key=next(_instance_keys),
             ordering_token=[],
@@ -64,6 +67,23 @@ class CpuBackend(TensorFlowBackend):
         )
         parts = tf.split(total, [tensor.shape.num_elements() for tensor in tensors])
         return [tf.cast(tf.reshape(p, t.shape), t.dtype) for p, t in zip(parts, tensors)]
+
+
+def _rounded_product(dtype: tf.DType, op: tf.Operation) -> Tensor:
+    """The output of a float32 product as if it ran in `dtype`, or None for any other op.
+
+    The model stays float32 and sums are in float32, as under Ascend's compiler. TensorFlow lacks
+    many 16-bit CPU kernels, and a Keras dtype policy cannot be set on a model that is built.
+    """
+    if not _PRODUCTS.fullmatch(op.type) or op.outputs[0].dtype != tf.float32:
+        return None
+
+    def rounded(tensor: Tensor) -> Tensor:
+        return tf.cast(tf.cast(tensor, dtype), tf.float32) if tensor.dtype == tf.float32 else tensor
+
+    inputs = [rounded(tensor) for tensor in op.inputs]
+    twin = op.graph.create_op(op.type, inputs, [tf.float32], attrs=dict(op.node_def.attr))
+    return rounded(twin.outputs[0])
 
 
 @functools.cache

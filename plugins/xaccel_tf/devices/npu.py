@@ -25,9 +25,8 @@ from xaccel.plugin import (
     host_ranks,
 )
 from xaccel_tf import internals
-from xaccel_tf.backend import TensorFlowBackend
-from xaccel_tf.profiler import TensorFlowProfiler
-from xaccel_tf.training.tracing import Traced
+from xaccel_tf.backend import TensorFlowBackend, TensorFlowProfiler
+from xaccel_tf.tracing import Traced
 
 # The compiler's default on the first generation turns float32 into float16, so one is always set.
 _MODES = {"fp32": "origin", "fp16": "mixed_float16", "bf16": "mixed_bfloat16"}

@@ -1,7 +1,10 @@
-"""One update: gradients are added up, reduced over the ranks, checked, clipped and applied.
+"""One update: gradients are added up, summed over the data axis, checked, clipped and applied.
 
 Collectives are only in the apply graph. Its shapes do not depend on any batch, and all ranks trace
 it at the same update, because HCCL hangs when only some of them compile.
+
+The weighted mean is taken here alone: `trace_add` multiplies a mean gradient by its count, and
+`_trace_reduce` divides the sum by the sum of the counts.
 """
 
 from __future__ import annotations
@@ -9,26 +12,18 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from xaccel.plugin import Optimizer, Ranks, Tensor, Variable
+from xaccel.plugin import Optimizer, Tensor, Variable
 from xaccel_tf import gradients as grads
+from xaccel_tf.device import TensorFlowDevice
 from xaccel_tf.gradients import Gradient
 from xaccel_tf.internals import zero_variable
 from xaccel_tf.optimizers.factory import stepper
-from xaccel_tf.training.tracing import Traced
-
-
-class Collectives(Protocol):
-    """What an update needs of its `TensorFlowBackend`, which describes the methods."""
-
-    ranks: Ranks
-
-    def sum_over_ranks(self, tensors: list[Tensor]) -> list[Tensor]: ...
-    def overflow_flag(self, after: list[Tensor]) -> Tensor: ...
+from xaccel_tf.tracing import Traced
 
 
 class Added(NamedTuple):
@@ -83,7 +78,7 @@ class GradientAccumulator:
 
     def __init__(
         self,
-        device: Collectives,
+        device: TensorFlowDevice,
         optimizers: Sequence[Optimizer],
         scale: Tensor,
         clip_norm: Tensor,
@@ -91,7 +86,7 @@ class GradientAccumulator:
         report: GradientReport | None = None,
     ) -> None:
         self._report = report
-        self._device = device
+        self._device, self._data_ranks = device, device.mesh.data
         self._steppers = [stepper(optimizer) for optimizer in optimizers]
         self._scale = scale
         self._clip_norm = clip_norm
@@ -133,12 +128,12 @@ class GradientAccumulator:
         """Apply all that every rank has added, and start afresh."""
         dense = functools.reduce(operator.or_, (each.dense for each in added), 0)
         pieces = [each.rows for each in added]
-        if self._device.ranks.size > 1:
+        if self._data_ranks.size > 1:
             # A variable that no rank reached must stay as it is, and only the host knows which.
-            mask = self._device.ranks.union(dense.to_bytes(len(self.variables) // 8 + 1, "big"))
+            mask = self._data_ranks.union(dense.to_bytes(len(self.variables) // 8 + 1, "big"))
             dense = int.from_bytes(mask, "big")
             if self.lazy_ids:
-                pieces = [each for rank in self._device.ranks.share(pieces) for each in rank]
+                pieces = [each for rank in self._data_ranks.share(pieces) for each in rank]
         if dense not in self._apply:
             self._apply[dense] = Traced(functools.partial(self._trace_reduce, dense))
         rows = {
@@ -157,10 +152,11 @@ class GradientAccumulator:
         places = [place for place in range(len(self.variables)) if dense >> place & 1]
         sums = [self._sum(place) for place in places]
         totals = [each.read_value() for each in sums]
-        # Reduce first and check second: a peer's infinity then shows in every rank's sum.
+        # Reduce first and check second: a peer's infinity then shows in every rank's sum. So
+        # does its overflow flag, since no TensorFlow model is split and the data axis is all ranks.
         parts = [self._count.read_value(), self._overflow(totals), *totals]
         self._trace_clear(sums)
-        if self._device.ranks.size > 1:
+        if self._data_ranks.size > 1:
             parts = self._device.sum_over_ranks(parts)
         count, overflow, *totals = parts
         gradients: list[Gradient] = [None] * len(self.variables)

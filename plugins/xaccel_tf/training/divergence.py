@@ -1,17 +1,54 @@
-"""Runs a batch again, to find the Keras layer that first gives an infinity or a NaN."""
+"""Finds a variable that is not finite, and the Keras layer that first gives such a value."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from xaccel.plugin import Culprit, Model, Tensor
+from xaccel.plugin import Culprit, Model, Tensor, Variable
 from xaccel_tf.gradients import all_finite
+from xaccel_tf.optimizers.optimizer import lazy_tables
+from xaccel_tf.tracing import Traced
 from xaccel_tf.weights import as_variable
+
+_PIECES = 16
+_graphs: dict[tuple[int, ...], Traced] = {}
+
+
+def maybe_non_finite(variables: list[Variable]) -> list[int]:
+    """The indices of the variables whose sum is not finite, perhaps only because it overflowed.
+
+    It is one graph, so that no variable leaves the device.
+    """
+    floats = [place for place, variable in enumerate(variables) if variable.dtype.is_floating]
+    key = tuple(id(variables[place]) for place in floats)
+    if key not in _graphs:
+        kept = [weakref.ref(variables[place]) for place in floats]  # The graph goes when they do.
+
+        def trace(_: object) -> list[Tensor]:
+            return [tf.math.is_finite(_sum(variable())) for variable in kept]
+
+        _graphs[key] = Traced(trace)
+        for place in floats:
+            weakref.finalize(variables[place], _graphs.pop, key, None)
+    finite = _graphs[key](()) if floats else ()
+    return [place for place, is_finite in zip(floats, finite) if not is_finite]
+
+
+def _sum(variable: Variable) -> Tensor:
+    if id(variable) not in lazy_tables or not variable.shape.rank:
+        return tf.reduce_sum(variable)
+    rows, total = variable.shape[0], tf.zeros((), variable.dtype)
+    step = rows // _PIECES + 1
+    for start in range(0, rows, step):
+        with tf.control_dependencies([total]):  # One piece at a time.
+            total += tf.reduce_sum(variable.sparse_read(tf.range(start, min(start + step, rows))))
+    return total
 
 
 class _Call(NamedTuple):

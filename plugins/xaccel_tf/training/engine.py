@@ -6,9 +6,8 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Protocol
 
-from xaccel import Capabilities, ConfigError
+from xaccel import ConfigError
 from xaccel.plugin import (
     Batch,
     Culprit,
@@ -21,27 +20,18 @@ from xaccel.plugin import (
     Update,
     UpdateInterrupted,
     UpdateResult,
-    Variable,
 )
+from xaccel_tf.device import TensorFlowDevice
 from xaccel_tf.gradients import Gradient
 from xaccel_tf.optimizers.factory import stepper
 from xaccel_tf.optimizers.optimizer import Optimizer
+from xaccel_tf.tracing import Traced
 from xaccel_tf.training.accumulation import Added, GradientAccumulator, GradientReport
 from xaccel_tf.training.divergence import trace_suspects
 from xaccel_tf.training.looped_updates import LoopedUpdates
-from xaccel_tf.training.scaler import ScalerHost, TensorFlowScaler
+from xaccel_tf.training.scaler import TensorFlowScaler
 from xaccel_tf.training.step import BatchWithRows, StepTracer, graph_input
-from xaccel_tf.training.tracing import Traced
 from xaccel_tf.weights import ModelWeights, as_variable, freezable, trainable, trainable_ids
-
-
-class EngineHost(ScalerHost, Protocol):
-    """What the engine needs of its `TensorFlowBackend`, which describes the methods."""
-
-    capabilities: Capabilities
-
-    def autocast(self, precision: str) -> contextlib.AbstractContextManager[None]: ...
-    def broadcaster(self, variables: list[Variable]) -> Callable[[], None]: ...
 
 
 class TensorFlowEngine(Engine):
@@ -50,7 +40,7 @@ class TensorFlowEngine(Engine):
     Any other runs a graph that adds each micro-batch's gradient, and then one that applies the sum.
     """
 
-    def __init__(self, device: EngineHost, recipe: Recipe) -> None:
+    def __init__(self, device: TensorFlowDevice, recipe: Recipe) -> None:
         if not isinstance(recipe.scaler, (TensorFlowScaler, type(None))):
             raise ConfigError("scaler belongs to another framework. Use backend.loss_scaler().")
         self._device, self._recipe, self._scaler = device, recipe, recipe.scaler

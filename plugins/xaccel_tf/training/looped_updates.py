@@ -13,7 +13,7 @@ import tensorflow as tf
 from xaccel.plugin import Array, Batch, LaterUpdate, Metrics, Tensor, tree
 from xaccel_tf import internals
 from xaccel_tf.optimizers.optimizer import Optimizer, ParamGroup
-from xaccel_tf.training.tracing import EXACT_SHAPES, Traced
+from xaccel_tf.tracing import EXACT_SHAPES, Traced
 
 _MOST_UPDATES = 32
 _MOST_BYTES = 2**22  # Of the stacked batches. With more, a call's overhead is negligible.

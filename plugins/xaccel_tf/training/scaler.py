@@ -5,22 +5,19 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol, cast
+from typing import Any
 
 import tensorflow as tf
 
-from xaccel import Backend, ConfigError, LossScaler
+from xaccel import ConfigError, LossScaler
 from xaccel.plugin import Optimizer, Tensor, Variable
+from xaccel_tf.device import TensorFlowDevice
 from xaccel_tf.gradients import Gradient, is_sparse, widened
 from xaccel_tf.optimizers import keras_optimizer
 from xaccel_tf.optimizers.factory import stepper
-from xaccel_tf.training.accumulation import Collectives, GradientAccumulator
-from xaccel_tf.training.tracing import Traced
+from xaccel_tf.tracing import Traced
+from xaccel_tf.training.accumulation import GradientAccumulator
 from xaccel_tf.weights import as_variable
-
-
-class ScalerHost(Collectives, Protocol):
-    def clear_overflow_flag(self) -> None: ...
 
 
 class TensorFlowScaler(LossScaler):
@@ -30,7 +27,9 @@ class TensorFlowScaler(LossScaler):
         variable: the scale, where a graph can read it.
     """
 
-    def __init__(self, backend: Backend, initial: float, **policy: Any) -> None:
+    backend: TensorFlowDevice
+
+    def __init__(self, backend: TensorFlowDevice, initial: float, **policy: Any) -> None:
         super().__init__(backend, initial, **policy)
         self.variable = tf.Variable(self.value, dtype=tf.float32, trainable=False)
         # The scale of the last gradients. One optimizer's step may change `variable` before another
@@ -39,9 +38,8 @@ class TensorFlowScaler(LossScaler):
         self._has_scaled = False
         self._limit = tf.Variable(1.0, trainable=False)
         self._accumulators: dict[tuple[Any, ...], tuple[GradientAccumulator, Traced]] = {}
-        self._device = device = cast(ScalerHost, backend)
-        self._read_flag = Traced(lambda _: device.overflow_flag([]))
-        self._device.clear_overflow_flag()
+        self._read_flag = Traced(lambda _: backend.overflow_flag([]))
+        backend.clear_overflow_flag()
 
     def scale(self, loss: Tensor) -> Tensor:
         loss = widened(tf.convert_to_tensor(loss))
@@ -80,11 +78,11 @@ class TensorFlowScaler(LossScaler):
         accumulator, traced = self._accumulator(optimizers, clips=clip_norm is not None)
         _check(ordered, accumulator.variables)
         result = traced(tuple(ordered))
-        applied = accumulator.apply([result]) if self.backend.world_size > 1 else bool(result)
+        applied = bool(result) if self.backend.ranks.size == 1 else accumulator.apply([result])
         if not applied and self._saturated():
             # Other optimizers' gradients look finite. This skips them too, until the next `scale`.
             self._used.assign(math.nan, read_value=False)
-        self._device.clear_overflow_flag()
+        self.backend.clear_overflow_flag()
         return applied
 
     def _saturated(self) -> bool:
@@ -97,10 +95,10 @@ class TensorFlowScaler(LossScaler):
         key = (clips, *((optimizer, stepper(optimizer).revision) for optimizer in optimizers))
         if key not in self._accumulators:
             accumulator = GradientAccumulator(
-                self._device, optimizers, self._used, self._limit if clips else None
+                self.backend, optimizers, self._used, self._limit if clips else None
             )
             add = functools.partial(accumulator.trace_add, count=1.0)
-            alone = self.backend.world_size == 1
+            alone = self.backend.ranks.size == 1
             self._accumulators[key] = (
                 accumulator,
                 Traced(accumulator.trace_update if alone else add),

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from xaccel import Backend, ConfigError, Mean, Sum
+from xaccel import ConfigError, Mean, Sum
 from xaccel.plugin import (
     Average,
     Batch,
@@ -27,6 +27,7 @@ from xaccel.plugin import (
     keras_layers,
     tree,
 )
+from xaccel_tf.device import TensorFlowDevice
 from xaccel_tf.gradients import Gradient, kept_if
 from xaccel_tf.internals import EagerTensor, autographed, layout, naming_gradients
 from xaccel_tf.training.arithmetic import TensorFlowArithmetic
@@ -47,7 +48,7 @@ def graph_input(batch: Batch, rows: int) -> Batch:
 class StepTracer:
     """Adds the step's ops to the graph that is being traced. A `batch` is a `graph_input`."""
 
-    def __init__(self, device: Backend, recipe: Recipe, variables: list[Variable]) -> None:
+    def __init__(self, device: TensorFlowDevice, recipe: Recipe, variables: list[Variable]) -> None:
         self._device, self._recipe, self._variables = device, recipe, variables
         self._objective = Objective(_with_autograph(recipe), TensorFlowArithmetic())
 

@@ -1,0 +1,81 @@
+"""What the engine and the loss scaler ask of a device: precision, collectives and overflow."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+
+import tensorflow as tf
+
+from xaccel import Backend, Capabilities
+from xaccel.plugin import Request, Tensor, Variable
+from xaccel_tf import internals
+from xaccel_tf.optimizers.factory import TensorFlowOptimizers
+from xaccel_tf.randomness import TracedRandom
+from xaccel_tf.tracing import Traced
+
+# Backends that differ only in precision draw from one stream.
+_traced_random = functools.cache(TracedRandom)
+
+
+class TensorFlowDevice(Backend):
+    """The part of `TensorFlowBackend` that differs from one device to the next."""
+
+    def __init__(self, request: Request, device: str, capabilities: Capabilities) -> None:
+        super().__init__(request, device, capabilities, TensorFlowOptimizers(self.require_alive))
+        self._random = _traced_random()
+
+    @contextlib.contextmanager
+    def autocast(self, precision: str | None = None) -> Iterator[None]:
+        """For your own loop: a scope for the loss and its gradients, inside a `tf.function`.
+
+        Random draws that are traced inside follow `seed`, `save` and `load`.
+        """
+        precision = self.capabilities.resolve(precision or self.precision)
+        with self.computing_in(precision), contextlib.ExitStack() as stack:
+            if tf.inside_function():
+                stack.enter_context(internals.rewriting(self._random.rewrite))
+            yield
+
+    def broadcaster(self, variables: list[Variable]) -> Callable[[], None]:
+        """The function that gives every rank rank 0's values of `variables`."""
+        if self.world_size == 1:
+            return lambda: None
+        # Collectives lack most other dtypes, and such variables are few and small.
+        floats = [variable for variable in variables if variable.dtype == tf.float32]
+        others = [variable for variable in variables if variable.dtype != tf.float32]
+        traced = Traced(lambda _: self.broadcast(floats))
+
+        def run() -> None:
+            if floats:
+                traced(())
+            if others:
+                mine = [self.to_host(variable) for variable in others] if self.is_main else None
+                for variable, saved in zip(others, self.ranks.from_main(mine)):
+                    variable.assign(self.from_host(saved, variable))
+
+        return run
+
+    @abstractmethod
+    def computing_in(self, precision: str) -> contextlib.AbstractContextManager[None]:
+        """A scope whose traced ops compute in `precision`."""
+
+    @abstractmethod
+    def broadcast(self, variables: list[Variable]) -> None:
+        """In a graph: assign rank 0's values to float32 variables."""
+
+    @abstractmethod
+    def sum_over_ranks(self, tensors: list[Tensor]) -> list[Tensor]:
+        """In a graph: the sum over `mesh.data` of each floating tensor, of a fixed shape."""
+
+    def overflow_flag(self, after: list[Tensor]) -> Tensor:
+        """In a graph: a float32 that is not zero if the device overflowed up to these tensors."""
+        return tf.constant(0.0)
+
+    def clear_overflow_flag(self) -> None:
+        """Forget any overflow so far."""
+
+    def require_alive(self, variables: list[Variable]) -> None:
+        """Raise if the device cannot use these variables."""
