@@ -139,6 +139,7 @@ class Backend(BackendHooks):
                 is meant, and so gets no warning.
         """
         if grad is not None and flag("grad", grad):
+            self.capabilities.require("gather_with_gradient", self.name)
             return self.gather_with_gradient(array)
         if grad is None and not self._warned_of_cut_graph and self.needs_gradient(array):
             self._warned_of_cut_graph = True
@@ -160,7 +161,7 @@ class Backend(BackendHooks):
 
         Buffers are real.
         """
-        raise ConfigError(f"{self.name} has no sharding, and so no empty_weights. Use torch.")
+        self._not_implemented("sharding")
 
     def shard(
         self,
@@ -196,7 +197,7 @@ class Backend(BackendHooks):
             optimizer = backend.optimizers.create("adamw", model, lr=1e-4)
             ```
         """
-        raise ConfigError(f"{self.name} has no sharding. Train the whole model, or use torch.")
+        self._not_implemented("sharding")
 
     def prepare(self, model: Model) -> Model:
         """For your own loop: ready `model` for the device and the ranks. Call what it returns."""
@@ -208,7 +209,7 @@ class Backend(BackendHooks):
         `model` is what `prepare` returned. Run the forward and backward passes of all but an
         update's last batch inside. The last one's backward pass then averages the sums.
         """
-        raise ConfigError(f"{self.name} has no no_sync. Give backend.runner accumulate=N.")
+        self._not_implemented("no_sync")
 
     def autocast(self, precision: str | None = None) -> contextlib.AbstractContextManager[Any]:
         """For your own loop: the scope for the forward pass and the loss."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from xaccel.arguments import choice, whole
 from xaccel.contract import tree as trees
@@ -19,7 +19,6 @@ from xaccel.contract.weights import Weights
 from xaccel.distributed.cluster import Cluster
 from xaccel.distributed.mesh import Mesh
 from xaccel.distributed.ranks import Ranks, Transport
-from xaccel.errors import ConfigError
 from xaccel.optim.factory import OptimizerFactory
 from xaccel.storage import HostTensor, stored
 
@@ -71,6 +70,13 @@ class BackendHooks(ABC):
 
     def _resolve_seed(self, seed: int | None) -> int:
         return self._seed if seed is None else whole("seed", seed, least=0)
+
+    def _not_implemented(self, feature: str) -> NoReturn:
+        self.capabilities.require(feature, self.name)
+        raise NotImplementedError(
+            f"{self.name} does not implement the feature {feature!r}, nor list it in its "
+            "Capabilities.lacks. Its plugin must do one of the two."
+        )
 
     @abstractmethod
     def is_tensor(self, value: object) -> bool:
@@ -133,8 +139,8 @@ class BackendHooks(ABC):
         return tcp_transport(self._cluster)
 
     def gather_with_gradient(self, tensor: Tensor) -> Tensor:
-        """`gather(tensor, grad=True)`. By default, that is refused."""
-        raise ConfigError(f"{self.name} has no gather with grad=True. Use a backend that has.")
+        """`gather(tensor, grad=True)`."""
+        self._not_implemented("gather_with_gradient")
 
     def needs_gradient(self, value: object) -> bool:
         """Whether `value` is a tensor whose graph is being recorded, so that `gather` can warn."""
@@ -176,19 +182,21 @@ class BackendHooks(ABC):
         return [n for n, tensor in enumerate(tensors) if not self.to_host(tensor).is_finite()]
 
     def averaging(self, model: Model) -> Averaging:
-        """The tensor work of `callbacks.EMA` for this model. By default, that is refused."""
-        raise ConfigError(f"{self.name} cannot average weights. Leave out callbacks.EMA.")
+        """The tensor work of `callbacks.EMA` for this model."""
+        self._not_implemented("ema")
 
     def profiler(self) -> DeviceProfiler:
-        """The device's profiler, for `callbacks.Profiler`. By default, that is refused."""
-        raise ConfigError(f"{self.name} has no profiler. Leave out callbacks.Profiler.")
+        """The device's profiler, for `callbacks.Profiler`."""
+        self._not_implemented("profiler")
 
     def fingerprints(self, tensors: list[Tensor]) -> list[Hashable]:
         """For each, a small value that changes when it does, worked out where it is. Or None.
 
         `Checkpoints(frozen=False)` leaves out only the weights that have one.
         """
-        return [None] * len(tensors)
+        if tensors:
+            self._not_implemented("fingerprints")
+        return []
 
     def shard_count(self, value: object) -> int:
         """Over how many ranks a tensor's rows are divided, from rank 0 on. 0 for anything else.

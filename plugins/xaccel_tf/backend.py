@@ -106,11 +106,6 @@ class TensorFlowBackend(TensorFlowDevice):
         self.split_random_streams(model)
         return model
 
-    def no_sync(self, model: Model) -> contextlib.AbstractContextManager[Any]:
-        raise ConfigError(
-            "TensorFlow has no no_sync, since taking gradients never involves the other ranks. "
-            "Add up each batch's gradients, and give scaler.step the sums."
-        )
 
     def gather(self, array: Tensor, *, grad: bool | None = None) -> Tensor:
         if not grad and tf.inside_function() and self.is_tensor(array):
@@ -196,13 +191,6 @@ class TensorFlowBackend(TensorFlowDevice):
     def fingerprints(self, tensors: list[Tensor]) -> list[Hashable]:
         rows = (tf.reshape(tensor, [1, -1]) for tensor in tensors)
         return [tf.fingerprint(row).numpy().tobytes() if row.shape[1] else b"" for row in rows]
-
-    def gather_with_gradient(self, tensor: Tensor) -> Tensor:
-        # Refused in one process too, so that a script does not first fail when it is scaled up.
-        raise ConfigError(
-            "TensorFlow has no gather with grad=True, since a step's graph holds no collectives. "
-            "Compute the loss over each rank's own rows, or use a torch backend."
-        )
 
     def needs_gradient(self, value: object) -> bool:
         dense = isinstance(value, tf.Tensor) or as_variable(value) is not None

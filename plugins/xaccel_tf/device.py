@@ -24,6 +24,14 @@ class TensorFlowDevice(Backend):
     """The part of `TensorFlowBackend` that differs from one device to the next."""
 
     def __init__(self, request: Request, device: str, capabilities: Capabilities) -> None:
+        capabilities = capabilities.without(
+            "sharding",
+            # In one process too, so that a script does not first fail when it is scaled up.
+            gather_with_gradient="On TensorFlow, a step's graph holds no collectives. Compute the "
+            "loss over each rank's own rows, or use a torch backend.",
+            no_sync="On TensorFlow, taking gradients never involves the other ranks. Add up each "
+            "batch's gradients, and give scaler.step the sums.",
+        )
         super().__init__(request, device, capabilities, TensorFlowOptimizers(self.require_alive))
         self._random = _traced_random()
 

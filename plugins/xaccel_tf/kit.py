@@ -60,9 +60,8 @@ class TfKit(Kit):
     def parts(self, chain: Model) -> list[Model]:
         return list(chain.parts)
 
-    def freeze(self, model: Model) -> bool:
+    def freeze(self, model: Model) -> None:
         model.trainable = False
-        return True
 
     def call(self, model: Model, inputs: Tensor, training: bool) -> Tensor:
         return model(inputs, training=training)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, ClassVar
@@ -78,8 +77,9 @@ class TorchBackend(TorchDevice):
             worker_pool.keep_inherited_garbage()
         capabilities, optimizers = self.detect_capabilities(), self.optimizers_class(self)
         if self.compiler != "inductor" or capabilities.saturates:
-            lacks = capabilities.lacks | {"compile_update"}
-            capabilities = dataclasses.replace(capabilities, lacks=lacks)
+            capabilities = capabilities.without("compile_update")
+        if obstacle := setup.obstacle(self.module):
+            capabilities = capabilities.without(sharding=obstacle)
         self.groups = Groups.join(request.cluster, self.collectives)
         super().__init__(request, device, capabilities, optimizers)
         self._side_stream: Any = None
@@ -125,6 +125,7 @@ class TorchBackend(TorchDevice):
         return model
 
     def no_sync(self, model: Model) -> contextlib.AbstractContextManager[Any]:
+        self.capabilities.require("no_sync", self.name)
         if (weights := self.weights(model)) is None:
             raise wrong_framework(self.framework, model)
         if is_distributed(model):

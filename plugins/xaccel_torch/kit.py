@@ -44,9 +44,8 @@ class TorchKit(Kit):
     def parts(self, chain: Model) -> list[Model]:
         return list(chain)
 
-    def freeze(self, model: Model) -> bool:
+    def freeze(self, model: Model) -> None:
         model.requires_grad_(False)
-        return True
 
     def call(self, model: Model, inputs: Any, training: bool) -> Any:
         return model(inputs)

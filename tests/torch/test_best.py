@@ -205,6 +205,7 @@ def test_a_backend_that_cannot_compare_weights_saves_them_and_says_so(
     backend, tune, tmp_path, monkeypatch, caplog
 ):
     monkeypatch.setattr(type(backend), "fingerprints", xaccel.Backend.fingerprints)
+    monkeypatch.setattr(backend, "capabilities", backend.capabilities.without("fingerprints"))
     tune(1, "run")
     assert "leaves nothing out" in caplog.text
     assert "base.weight" in files.read(newest(tmp_path / "run")).models["model"]

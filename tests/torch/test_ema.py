@@ -10,7 +10,6 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import xaccel
 from xaccel.callbacks import EMA
-from xaccel.hooks import BackendHooks
 
 X = torch.arange(48.0).reshape(16, 3).sin()
 DATA = [(X[n : n + 4], X[n : n + 4].flip(1)) for n in range(0, 16, 4)]
@@ -231,6 +230,6 @@ def test_misuse_is_refused_before_training(backend, monkeypatch):
     runner_for(backend, network(), ema)
     with pytest.raises(xaccel.ConfigError, match="another model"):
         runner_for(backend, network(), ema)
-    monkeypatch.setattr(type(backend), "averaging", BackendHooks.averaging)
-    with pytest.raises(xaccel.ConfigError, match="torch-cpu cannot average"):
+    monkeypatch.setattr(backend, "capabilities", backend.capabilities.without("ema"))
+    with pytest.raises(xaccel.ConfigError, match="torch-cpu has no way to average"):
         runner_for(backend, network(), EMA(0.5))

@@ -6,7 +6,6 @@ import torch
 
 import xaccel
 from xaccel.callbacks import Profiler
-from xaccel.hooks import BackendHooks
 
 DATA = [(torch.ones(2, 3), torch.ones(2, 1))] * 8
 
@@ -75,6 +74,6 @@ def test_misuse_is_refused_before_training(backend, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     with pytest.raises(xaccel.ConfigError, match="cannot write"):
         runner_for(backend, Profiler(tmp_path / "file"))
-    monkeypatch.setattr(type(backend), "profiler", BackendHooks.profiler)
+    monkeypatch.setattr(backend, "capabilities", backend.capabilities.without("profiler"))
     with pytest.raises(xaccel.ConfigError, match="torch-cpu has no profiler"):
         runner_for(backend, Profiler(tmp_path))

@@ -1,20 +1,24 @@
 """Each backend here has one deliberate fault, and the conformance suite must find it."""
 
 import dataclasses
+from functools import partial
 
 import pytest
 import torch
 
 import xaccel
+from xaccel.contract.capabilities import FEATURES
 from xaccel.distributed.cluster import Cluster
 from xaccel.plugin import Average, Request, tree
 from xaccel.testing.registry import all_checks
 from xaccel.testing.worker import attempt
+from xaccel_torch import internals
 from xaccel_torch.devices.cpu import CpuBackend
 from xaccel_torch.loading.sampler import TorchSampler
 from xaccel_torch.optimizers.factory import TorchOptimizers
 from xaccel_torch.optimizers.state import parameters_of
 from xaccel_torch.runner import TorchRunner
+from xaccel_torch.sharding import setup
 from xaccel_torch.training.engine import TorchEngine
 from xaccel_torch.training.gradients import Gradients
 from xaccel_torch.training.scaler import TorchScaler
@@ -168,11 +172,34 @@ class WorkersLoseTheOrder(CpuBackend):
         return map(function, reversed(list(jobs)))
 
 
+@fault("phases", "runner_class")
+class SaysItHasNoPhases(TorchRunner):
+    def make_engine(self, recipe):
+        if recipe.other_optimizers:
+            raise xaccel.ConfigError("This backend has no phases.")
+        return super().make_engine(recipe)
+
+
+@fault("phases", "runner_class")
+class SaysItHasNoStatefulMetrics(TorchRunner):
+    def make_engine(self, recipe):
+        if recipe.stateful_metrics:
+            raise xaccel.ConfigError("This backend has no stateful metrics.")
+        return super().make_engine(recipe)
+
+
+def opened(backend_class, precision="fp32"):
+    return backend_class(Request("torch-cpu", "torch", precision, {}, Cluster(), False))
+
+
+def outcome(backend_class, check, folder):
+    return attempt(check, opened(backend_class, check.precision), folder / "1" / check.id)
+
+
 def fails(backend_class, area, folder):
     for check in all_checks():
         if check.area == area:
-            request = Request("torch-cpu", "torch", check.precision, {}, Cluster(), False)
-            status, detail = attempt(check, backend_class(request), folder / "1" / check.id)
+            status, detail = outcome(backend_class, check, folder)
             if status == "failed":
                 assert "TypeError" not in detail, "The fault itself is out of date."
                 return True
@@ -187,3 +214,89 @@ def test_the_suite_fails_a_broken_backend(backend_class, area, tmp_path):
 @pytest.mark.parametrize("area", sorted({case.values[1] for case in FAULTS}))
 def test_the_same_harness_passes_the_sound_one(area, tmp_path):
     assert not fails(CpuBackend, area, tmp_path)
+
+
+HOOKS = {
+    "ema": "averaging",
+    "fingerprints": "fingerprints",
+    "gather_with_gradient": "gather_with_gradient",
+    "needs_gradient": "needs_gradient",
+    "no_sync": "no_sync",
+    "profiler": "profiler",
+    "sharding": "shard",
+}
+ENGINES = {
+    "find_culprit": lambda run, update: run(update)._replace(culprit=None),
+    "grad_norm": lambda run, update: run(update)._replace(grad_norm=None),
+    "record": lambda run, update: run(update._replace(on_gradients=None)),
+}
+
+
+def lacking(*features, **members):
+    """A device that builds its own `Capabilities`, as a plugin may."""
+
+    def detect_capabilities(self):
+        return xaccel.Capabilities(accelerator=False, lacks=frozenset(features))
+
+    return type("Lacking", (CpuBackend,), {**members, "detect_capabilities": detect_capabilities})
+
+
+def statuses(backend_class, feature, folder):
+    """Of the checks that need the feature. The gradient's norm is a part of the logs' checks."""
+    in_logs = feature == "grad_norm"
+    checks = [c for c in all_checks() if feature in c.needs or (in_logs and c.area == "logs")]
+    return {outcome(backend_class, check, folder)[0] for check in checks}
+
+
+def test_every_feature_that_shows_in_a_result_has_a_planted_fault():
+    assert {*HOOKS, *ENGINES, "compile_update"} == set(FEATURES)
+    assert {feature for check in all_checks() for feature in check.needs} <= set(FEATURES)
+
+
+@pytest.mark.parametrize("feature", [*HOOKS, *ENGINES])
+def test_a_missing_feature_fails_unless_it_is_declared(feature, tmp_path, monkeypatch):
+    if feature not in opened(CpuBackend).capabilities.lacks:
+        assert statuses(lacking(), feature, tmp_path / "sound") == {"passed"}
+    members = {}
+    if feature in HOOKS:
+        members[HOOKS[feature]] = getattr(xaccel.Backend, HOOKS[feature])
+    else:
+        run, spoil = TorchEngine.update, ENGINES[feature]
+        monkeypatch.setattr(TorchEngine, "update", lambda e, u: spoil(partial(run, e), u))
+    monkeypatch.setattr(setup, "obstacle", lambda module: None)
+    assert statuses(lacking(**members), feature, tmp_path / "silent") == {"failed"}
+    declared = statuses(lacking(feature, **members), feature, tmp_path / "declared")
+    assert declared == {"passed" if feature == "grad_norm" else "skipped"}
+
+
+@pytest.mark.parametrize("feature", HOOKS)
+def test_an_error_that_sounds_like_a_refusal_fails(feature, tmp_path, monkeypatch):
+    def broken(*arguments, **options):
+        raise xaccel.ConfigError(f"torch-cpu has no {FEATURES[feature][0]}.")
+
+    monkeypatch.setattr(setup, "obstacle", lambda module: None)
+    assert statuses(lacking(**{HOOKS[feature]: broken}), feature, tmp_path) == {"failed"}
+
+
+def test_a_declared_lack_is_refused_by_name_although_the_base_class_has_the_feature():
+    backend = opened(lacking("gather_with_gradient", "no_sync"))
+    with pytest.raises(xaccel.ConfigError, match="torch-cpu has no gather with grad=True"):
+        backend.gather(torch.ones(1), grad=True)
+    with pytest.raises(xaccel.ConfigError, match=r"torch-cpu has no no_sync.*accumulate"):
+        backend.no_sync(torch.nn.Identity())
+    with pytest.raises(xaccel.ConfigError, match="Did you mean 'sharding'"):
+        opened(lacking("shardng"))
+
+
+def test_the_base_class_adds_what_a_device_or_its_torch_lacks(monkeypatch):
+    def refusal():
+        with pytest.raises(xaccel.ConfigError) as caught:
+            opened(lacking()).capabilities.require("sharding", "torch-cpu")
+        return str(caught.value)
+
+    assert "compile_update" in opened(lacking(compiler=None)).capabilities.lacks
+    monkeypatch.setattr(torch, "__version__", "2.6.0+cpu")
+    monkeypatch.setattr(internals, "can_shard", lambda: False)
+    assert "has no FSDP2" in refusal()
+    monkeypatch.delattr(torch.cpu, "Stream")
+    assert "has no streams" in refusal()

@@ -45,6 +45,7 @@ class EMA(Observer):
 
     def attach(self, runner: Runner) -> None:
         backend, model = runner.backend, runner.model
+        backend.capabilities.require("ema", backend.name)
         if self._average is None:
             self._average = WeightAverage(backend, model, backend.averaging(model), self._decay)
         elif self._average.model is not model:

@@ -49,6 +49,7 @@ class Profiler(Observer):
             self._stop(runner)
 
     def attach(self, runner: Runner) -> None:
+        runner.backend.capabilities.require("profiler", runner.backend.name)
         self._profiler = runner.backend.profiler()
         self._recorded_or_explained = self._failed = False
         try:

@@ -81,6 +81,8 @@ def note_start(ops: BackendHooks, model: Model, weights: Weights, *, again: bool
     frozen = [
         key for key, value in tensors.items() if id(value) in parameters and key not in trained
     ]
+    if "fingerprints" in ops.capabilities.lacks:
+        frozen = []
     found = zip(frozen, ops.fingerprints([tensors[key] for key in frozen]))
     fingerprints = {key: each for key, each in found if each is not None}
     _starts[id(model)] = Start(

@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from xaccel.arguments import choice
 from xaccel.errors import ConfigError
 
 PRECISIONS = ("fp32", "bf16", "fp16")
 FEATURES = {
-    "compile_update": "way to compile a whole update",
-    "find_culprit": "way to name the module in which a NaN began",
-    "record": "way to record a run",
+    "compile_update": ("way to compile a whole update", "Use compile=True."),
+    "ema": ("way to average weights", "Leave out callbacks.EMA."),
+    "find_culprit": ("way to name the module in which a NaN began", ""),
+    "fingerprints": ("way to tell whether a frozen weight has changed", ""),
+    "gather_with_gradient": ("gather with grad=True", "Use a backend that has."),
+    "grad_norm": ("gradient norm for logs", ""),
+    "needs_gradient": ("way to tell whether a tensor needs a gradient", ""),
+    "no_sync": ("no_sync", "Give backend.runner accumulate=N."),
+    "profiler": ("profiler", "Leave out callbacks.Profiler."),
+    "record": ("way to record a run", "Leave out --record."),
+    "sharding": ("sharding", "Train the whole model, or use torch."),
 }
-"""The optional features, each with the words by which an error names it."""
+"""Each optional feature, with its name in a message and the remedy for lacking it.
+
+One without a remedy is never refused: a run has the same result without it.
+"""
 
 
 @dataclass(frozen=True)
@@ -28,7 +40,9 @@ class Capabilities:
         compiles: whether the runner takes `compile=True`.
         collectives: False for a device that cannot train in several processes.
         float32_products: False if, in fp32, matrix products and convolutions round to float16.
-        lacks: the optional features that it does not have, by their names in `FEATURES`.
+        lacks: the [optional features](new-framework.md#optional-features) that it does not have.
+            The conformance suite skips their checks, and expects every other feature to work.
+        remedies: for any of those, what its error says in place of the usual remedy.
     """
 
     accelerator: bool
@@ -39,11 +53,26 @@ class Capabilities:
     collectives: bool = True
     float32_products: bool = True
     lacks: frozenset[str] = frozenset()
+    remedies: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
 
-    def require(self, feature: str, backend: str, remedy: str) -> None:
-        """Raise `ConfigError` if `feature` is among those that the device lacks."""
+    def __post_init__(self) -> None:
+        for feature in self.lacks:
+            choice("optional feature", feature, FEATURES)
+
+    def without(self, *features: str, **remedies: str) -> Capabilities:
+        """For backends: a copy that also lacks these features. A keyword gives its own remedy."""
+        lacks = frozenset({*self.lacks, *features, *remedies})
+        return replace(self, lacks=lacks, remedies={**remedies, **self.remedies})
+
+    def refusal(self, feature: str, backend: str) -> str:
+        """For backends: the message which says that the backend of that name lacks `feature`."""
+        words, remedy = FEATURES[feature]
+        return f"{backend} has no {words}. {self.remedies.get(feature, remedy)}".rstrip()
+
+    def require(self, feature: str, backend: str) -> None:
+        """For backends: raise `ConfigError` if the backend of that name lacks `feature`."""
         if feature in self.lacks:
-            raise ConfigError(f"{backend} has no {FEATURES[feature]}. {remedy}")
+            raise ConfigError(self.refusal(feature, backend))
 
     def resolve(self, precision: str) -> str:
         """The precision that a request means here. One that the device lacks is an error."""

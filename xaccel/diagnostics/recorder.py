@@ -47,7 +47,7 @@ class Recorder(Observer):
     def attach(self, runner: Runner) -> None:
         backend = runner.backend
         if runner.optimizers:
-            backend.capabilities.require("record", backend.name, "Leave out --record.")
+            backend.capabilities.require("record", backend.name)
         self._host: BackendHooks = backend
         self._device = f"simulated {backend.name}" if backend.simulated else backend.name
         self._weights = backend.weights(runner.model)

@@ -49,9 +49,9 @@ class Kit(ABC):
     def parts(self, chain: Model) -> list[Model]:
         """What `chain` was given."""
 
-    def freeze(self, model: Model) -> bool:
-        """Make a model's weights not trainable. Return False if this framework has no such flag."""
-        return False
+    def freeze(self, model: Model) -> None:
+        """Make a model's weights not trainable. Only the check of `fingerprints` calls it."""
+        raise NotImplementedError('Give the kit a freeze method, or lack "fingerprints".')
 
     @abstractmethod
     def call(self, model: Model, inputs: Tensor, training: bool) -> Tensor:

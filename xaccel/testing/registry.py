@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from xaccel.errors import ConfigError
 from xaccel.testing.kit import Kit
 
 AREAS = (
@@ -29,33 +28,25 @@ AREAS = (
     "records",
     "sharding",
 )
-_T = TypeVar("_T")
 _Function = TypeVar("_Function", bound=Callable[[Kit], None])
-
-
-class Skip(Exception):
-    """Raised by a check that needs something the device does not have."""
-
-
-def if_offered(make: Callable[[], _T]) -> _T:
-    """What `make` returns. If the backend says that it has no such thing, skip the check."""
-    try:
-        return make()
-    except ConfigError as error:
-        if "has no" not in str(error):
-            raise
-        raise Skip(str(error)) from None
 
 
 @dataclass(frozen=True)
 class Check:
-    """`together` says that it holds on any number of processes, and not only on one."""
+    """One behaviour of the contract.
+
+    Attributes:
+        together: whether it holds on any number of processes, and not only on one.
+        needs: the optional features that it uses. It is skipped if the backend declares that it
+            lacks one. A check cannot skip itself, so no error of a backend can pass for that.
+    """
 
     area: str
     name: str
     function: Callable[[Kit], None]
     precision: str
     together: bool
+    needs: tuple[str, ...]
 
     @property
     def id(self) -> str:
@@ -65,12 +56,14 @@ class Check:
 _checks: dict[str, list[Check]] = {area: [] for area in AREAS}
 
 
-def check(*, precision: str = "fp32", together: bool = False) -> Callable[[_Function], _Function]:
-    """Register a function as a check. Its name states the behaviour."""
+def check(
+    *needs: str, precision: str = "fp32", together: bool = False
+) -> Callable[[_Function], _Function]:
+    """Register a function as a check. Its name states the behaviour. See `Check`."""
 
     def register(function: _Function) -> _Function:
         area = function.__module__.rpartition(".")[2]
-        _checks[area].append(Check(area, function.__name__, function, precision, together))
+        _checks[area].append(Check(area, function.__name__, function, precision, together, needs))
         return function
 
     return register

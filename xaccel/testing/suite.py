@@ -118,6 +118,10 @@ def _reason_to_skip(
         return f"The device has no {check.precision}."
     if check.id in _ACROSS_PROCESS_COUNTS and len(selection) == 1:
         return "Resuming on another process count needs a run without --processes."
+    if check.id in _ACROSS_PROCESS_COUNTS and (
+        not backend.collectives or len(backend.devices) == 1
+    ):
+        return "No run on another process count left a checkpoint to continue."
     return None
 
 

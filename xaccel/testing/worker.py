@@ -16,7 +16,7 @@ from xaccel.errors import BackendUnavailableError
 from xaccel.registry.discovery import entry_points
 from xaccel.registry.selection import get_backend
 from xaccel.testing.kit import Kit
-from xaccel.testing.registry import Check, Skip
+from xaccel.testing.registry import Check
 
 _SECONDS_FOR_A_CHECK = 600
 
@@ -64,12 +64,13 @@ def run(checks: Sequence[Check], folder: Path) -> None:
 
 def attempt(check: Check, backend: Backend, folder: Path) -> tuple[str, str]:
     """One check's status and, unless it passed, the reason."""
+    for feature in check.needs:
+        if feature in backend.capabilities.lacks:
+            return "skipped", backend.capabilities.refusal(feature, backend.name)
     folder.mkdir(parents=True, exist_ok=True)
     backend.seed(0)
     try:
         check.function(kit_class(backend.framework)(backend, folder))
-    except Skip as reason:
-        return "skipped", str(reason)
     except (Exception, SystemExit):
         return "failed", traceback.format_exc()
     return "passed", ""

@@ -102,7 +102,7 @@ def make_recipe(
             "only the step, as compile=True does."
         )
     elif compile == "update":
-        host.capabilities.require("compile_update", host.name, "Use compile=True.")
+        host.capabilities.require("compile_update", host.name)
     if scaler is not None and not isinstance(scaler, LossScaler):
         raise ConfigError(f"scaler must come from backend.loss_scaler(), not be {scaler!r}.")
     return Recipe(

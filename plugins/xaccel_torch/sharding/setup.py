@@ -26,6 +26,21 @@ from xaccel_torch.sharding.guards import require_no_hooks
 from xaccel_torch.sharding.passes import Passes
 
 _passes: list[Passes] = []  # One for the process, whichever backend object shards a model.
+_NO_FSDP2 = (
+    f"torch {torch.__version__} has no FSDP2 with the hooks that exact sharding needs. "
+    "Install torch 2.13."
+)
+
+
+def obstacle(device_module: Any) -> str | None:
+    """Why a model cannot be divided among devices of this kind, if it cannot."""
+    if not hasattr(device_module, "Stream"):
+        return "The device has no streams, which sharding needs."
+    # FSDP is slow to import, so a torch that should have the hooks is asked only by `shard`.
+    old = tuple(map(int, torch.__version__.split(".")[:2])) < (2, 13)
+    if old and not (torch.distributed.is_available() and internals.can_shard()):
+        return _NO_FSDP2
+    return None
 
 
 def shard(
@@ -139,13 +154,10 @@ def _check(host: TorchDevice, model: nn.Module, replicas: int) -> None:
         raise xaccel.ConfigError(
             f"{size} processes cannot hold replicas={replicas} copies. Use a divisor of that."
         )
-    if size > replicas and not hasattr(getattr(torch, host.device.type), "Stream"):
-        raise xaccel.ConfigError(f"{host.name} has no streams, which sharding needs.")
-    if size > replicas and not internals.can_shard():
-        raise xaccel.ConfigError(
-            f"torch {torch.__version__} has no FSDP2 with the hooks that exact sharding needs. "
-            "Install torch 2.13."
-        )
+    if size > replicas:  # Otherwise nothing is divided, which any device can do.
+        host.capabilities.require("sharding", host.name)
+        if not internals.can_shard():
+            raise xaccel.ConfigError(_NO_FSDP2)
 
 
 def _require_alike(ranks: Ranks, model: nn.Module, options: list[Any]) -> None:

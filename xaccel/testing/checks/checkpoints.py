@@ -14,7 +14,7 @@ from xaccel.contract.types import Settings, Tensor
 from xaccel.testing.expectations import close, equal, expect, notices, raises
 from xaccel.testing.kit import Kit
 from xaccel.testing.problems import Noisy, Regression, column, descend, global_batches, weight
-from xaccel.testing.registry import Skip, check
+from xaccel.testing.registry import check
 
 
 class _Tally(xaccel.Callback):
@@ -73,7 +73,7 @@ def a_resumed_run_is_identical_to_an_unbroken_one(kit: Kit) -> None:
 
 @check(together=True)
 def a_run_continues_on_another_process_count(kit: Kit) -> None:
-    problem, here = Regression(60), kit.backend.world_size
+    problem = Regression(60)
     loader = kit.backend.loader(problem.data, global_batch_size=6, shuffle=True)
     runner = problem.runner(kit)
     runner.train_epoch(loader, max_updates=4)
@@ -84,8 +84,6 @@ def a_run_continues_on_another_process_count(kit: Kit) -> None:
         runner.load(folder)
         equal(runner.train_epoch(loader).samples, 60)
         close(kit.values(runner.model), problem.solve(global_batches(kit, 60, 6)))
-    if len(others) == 1 and here == 1:
-        raise Skip("No run on another process count left a checkpoint to continue.")
 
 
 @check()

@@ -12,20 +12,12 @@ from xaccel.contract.types import Array, Batch, Model, Tree
 from xaccel.testing.expectations import close, equal, expect, raises
 from xaccel.testing.kit import Kit
 from xaccel.testing.problems import Regression, column, descend, global_batches, weight
-from xaccel.testing.registry import Skip, check
+from xaccel.testing.registry import check
 
 
-def ema_if_offered(kit: Kit, decay: float) -> EMA:
-    try:
-        kit.backend.averaging(kit.linear(column(0)))
-    except xaccel.ConfigError as refusal:
-        raise Skip(str(refusal)) from None
-    return EMA(decay)
-
-
-@check(together=True)
+@check("ema", together=True)
 def the_average_follows_its_formula_from_rank_0s_weights(kit: Kit) -> None:
-    problem, ema = Regression(13), ema_if_offered(kit, 0.75)
+    problem, ema = Regression(13), EMA(0.75)
     runner = problem.runner(kit, start=problem.start + kit.backend.rank, callbacks=[ema])
     loader = kit.backend.loader(problem.data, global_batch_size=4, shuffle=True)
     runner.train_epoch(loader)
@@ -45,12 +37,12 @@ def the_average_follows_its_formula_from_rank_0s_weights(kit: Kit) -> None:
             descend(kit, callbacks=[EMA(0.5)] * kit.backend.is_main).train_epoch([column(1)])
 
 
-@check(together=True)
+@check("ema", together=True)
 def a_resumed_average_is_the_same_bit_for_bit(kit: Kit) -> None:
     problem = Regression(13)
 
     def run(updates: int, **options: Any) -> Tree:
-        ema = ema_if_offered(kit, 0.9)
+        ema = EMA(0.9)
         runner = problem.runner(kit, callbacks=[ema])
         loader = kit.backend.loader(problem.data, global_batch_size=4, shuffle=True)
         history = runner.fit(loader, loader, updates=updates, **options)
@@ -66,12 +58,12 @@ def a_resumed_average_is_the_same_bit_for_bit(kit: Kit) -> None:
     equal(kit.values(model), resumed[0])
 
 
-@check()
+@check("ema")
 def the_training_weights_come_back_and_are_the_ones_saved(kit: Kit) -> None:
     def failing(model: Model, batch: Batch) -> Tree:
         raise KeyboardInterrupt
 
-    ema = ema_if_offered(kit, 0.5)
+    ema = EMA(0.5)
     runner = descend(kit, callbacks=[ema])
     runner.train_epoch([column(4)])
     with raises(KeyboardInterrupt, ""):
@@ -92,9 +84,9 @@ def the_training_weights_come_back_and_are_the_ones_saved(kit: Kit) -> None:
     close([kit.values(model)[0] for model in models.values()], [-4, -2], 0)
 
 
-@check()
+@check("ema")
 def running_statistics_are_not_averaged(kit: Kit) -> None:
-    ema, backend = ema_if_offered(kit, 0.5), kit.backend
+    ema, backend = EMA(0.5), kit.backend
     model, x = kit.chain(kit.linear(column(1)), kit.batch_norm(1)), column(1, 2, 6)
     optimizer = backend.optimizers.create("sgd", model, lr=1e-30)  # The weights stay.
     runner = backend.runner(model, optimizer, loss="mse", callbacks=[ema], progress=False)
@@ -102,9 +94,9 @@ def running_statistics_are_not_averaged(kit: Kit) -> None:
     equal(runner.predict([x]), backend.runner(model, progress=False).predict([x]))
 
 
-@check(precision="fp16", together=True)
+@check("ema", precision="fp16", together=True)
 def an_update_that_overflows_leaves_the_average(kit: Kit) -> None:
-    ema = ema_if_offered(kit, 0.5)
+    ema = EMA(0.5)
     runner = descend(kit, scaler=kit.backend.loss_scaler(1024), callbacks=[ema])
     result = runner.train_epoch([column(1), column(60000), column(1)])
     equal((result.skipped, result.updates), (1, 2))
@@ -112,18 +104,17 @@ def an_update_that_overflows_leaves_the_average(kit: Kit) -> None:
         close(weight(kit, runner), -1.25, 2e-3)
 
 
-@check(together=True)
+@check("ema", "fingerprints", together=True)
 def frozen_weights_are_left_out_of_the_model_and_of_its_average(kit: Kit) -> None:
     backend, base = kit.backend, np.random.RandomState(0).randn(1, 20_000).astype(np.float32) / 100
 
     def build(base: Array) -> Model:
         frozen = kit.chain(kit.linear(base), kit.linear(base.T))
-        if not kit.freeze(frozen):
-            raise Skip("The kit cannot freeze a model.")
+        kit.freeze(frozen)
         return kit.chain(kit.linear(column(1)), frozen)
 
     def run(updates: int, base: Array = base, **options: Any) -> Tree:
-        model, ema = build(base), ema_if_offered(kit, 0.5)
+        model, ema = build(base), EMA(0.5)
         optimizer = backend.optimizers.create("sgd", model, lr=0.01, momentum=0.5)
         runner = backend.runner(model, optimizer, loss="mse", callbacks=[ema], progress=False)
         loader = backend.loader((column(1, 2, 3), column(0, 1, 0)), global_batch_size=2)
@@ -141,3 +132,10 @@ def frozen_weights_are_left_out_of_the_model_and_of_its_average(kit: Kit) -> Non
     expect(size < base.nbytes, f"a checkpoint without the frozen weights, not {size} bytes")
     with raises(xaccel.CheckpointError, "same base"):
         run(6, base * 2, checkpoints=checkpoints)
+
+
+@check("fingerprints")
+def a_fingerprint_changes_when_its_tensor_does(kit: Kit) -> None:
+    tensors = kit.backend.to_device([column(1, 2), column(1, 2), column(1, 3)])
+    first, same, other = kit.backend.fingerprints(tensors)
+    expect(first is not None and first == same != other, "equal ones for equal tensors only")

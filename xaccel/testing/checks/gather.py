@@ -13,15 +13,11 @@ from xaccel.contract.types import Array, Batch, Model, Tensor
 from xaccel.testing.expectations import close, equal, expect, notices, raises
 from xaccel.testing.kit import Kit
 from xaccel.testing.problems import Regression, Stream, column
-from xaccel.testing.registry import Skip, check, if_offered
+from xaccel.testing.registry import check
 
 _PROBLEM = Regression(11)
 _X, _Y, _START = _PROBLEM.x / 2, _PROBLEM.y / 2, _PROBLEM.start
 _LR = 0.05
-
-
-def _require_gather(kit: Kit) -> None:
-    if_offered(lambda: kit.backend.gather(kit.backend.to_device(column(1)), grad=True))
 
 
 def _contrast(kit: Kit, model: Model, batch: Batch, training: bool = True) -> xaccel.Mean:
@@ -53,14 +49,13 @@ def _cut(items: Any, size: int) -> list[Any]:
 
 
 def _runner(kit: Kit, **options: Any) -> xaccel.EpochRunner:
-    _require_gather(kit)
     model = kit.linear(_START)
     optimizer = kit.backend.optimizers.create("sgd", model, lr=_LR)
     step = functools.partial(_contrast, kit)
     return kit.backend.runner(model, optimizer, step, progress=False, **options)
 
 
-@check(together=True)
+@check("gather_with_gradient", together=True)
 def a_step_that_gathers_gives_the_weights_of_one_process(kit: Kit) -> None:
     # Batches of 5 leave a last one of 1, and batches of 2 leave a third rank without rows.
     for size, accumulate, scaler in ((5, 1, None), (2, 4, None), (5, 2, kit.backend.loss_scaler())):
@@ -74,7 +69,7 @@ def a_step_that_gathers_gives_the_weights_of_one_process(kit: Kit) -> None:
     close(runner.evaluate(loader).loss, squares / len(_X))
 
 
-@check(together=True)
+@check("gather_with_gradient", together=True)
 def a_rank_may_miss_any_batch_of_a_step_that_gathers(kit: Kit) -> None:
     backend, batches = kit.backend, _cut(np.arange(len(_X)), 2)
     last = backend.world_size - 1
@@ -92,9 +87,8 @@ def a_rank_may_miss_any_batch_of_a_step_that_gathers(kit: Kit) -> None:
     close(kit.values(runner.model), _by_hand(_cut(batches, 3)))
 
 
-@check(together=True)
+@check("gather_with_gradient", together=True)
 def ones_own_loop_gathers_with_the_gradient_of_one_process(kit: Kit) -> None:
-    _require_gather(kit)
     backend, model = kit.backend, kit.linear(_START)
     optimizer, scaler = backend.optimizers.create("sgd", model, lr=_LR), backend.loss_scaler()
     prepared, batches = kit.prepare(model), _cut(np.arange(len(_X)), 5)
@@ -107,7 +101,7 @@ def ones_own_loop_gathers_with_the_gradient_of_one_process(kit: Kit) -> None:
     close(kit.values(model), _by_hand(_cut(batches, 1)))
 
 
-@check(together=True)
+@check("needs_gradient", together=True)
 def gather_warns_once_that_it_cuts_a_graph(kit: Kit) -> None:
     backend, model = kit.backend, kit.linear(column(1))
     optimizer, prepared = backend.optimizers.create("sgd", model, lr=1), kit.prepare(model)
@@ -119,8 +113,7 @@ def gather_warns_once_that_it_cuts_a_graph(kit: Kit) -> None:
             backend.gather(x)
             equal(backend.to_numpy(backend.gather(outputs, grad=False)).ravel(), everyone)
         equal(said, [])
-        if not backend.needs_gradient(outputs):
-            raise Skip("The backend cannot tell whether a tensor needs a gradient.")
+        expect(backend.needs_gradient(outputs), "needs_gradient to be true of the outputs")
         with notices() as said:
             for _ in range(2):
                 expect(not backend.needs_gradient(backend.gather(outputs)), "no graph")
@@ -132,12 +125,12 @@ def gather_warns_once_that_it_cuts_a_graph(kit: Kit) -> None:
         backend.gather(x, grad="no")  # type: ignore[arg-type]
 
 
-@check(together=True)
+@check("no_sync", together=True)
 def no_sync_keeps_a_gradient_on_its_rank(kit: Kit) -> None:
     backend, model = kit.backend, kit.linear(column(0))
     optimizer, scaler = backend.optimizers.create("sgd", model, lr=1), backend.loss_scaler()
     prepared, x = kit.prepare(model), backend.to_device(column(backend.rank + 1))
-    with if_offered(lambda: backend.no_sync(prepared)):
+    with backend.no_sync(prepared):
         kit.own_step(scaler, optimizer, lambda: kit.sum(kit.call(prepared, x, True)))
     close(kit.values(model), -(backend.rank + 1))
     kit.own_step(scaler, optimizer, lambda: kit.sum(kit.call(prepared, x, True)))

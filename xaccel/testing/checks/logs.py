@@ -20,9 +20,10 @@ def _updates(records: list[Any]) -> list[Any]:
     return [record for record in records if record["event"] == "update"]
 
 
-def _close_if_given(records: list[Any], norms: list[float], tolerance: float = 1e-6) -> None:
-    """An engine need not give the gradient's norm."""
-    if any("grad_norm" in record for record in records):
+def _expect_norms(
+    kit: Kit, records: list[Any], norms: list[float], tolerance: float = 1e-6
+) -> None:
+    if "grad_norm" not in kit.backend.capabilities.lacks:
         close([record["grad_norm"] for record in records], norms, tolerance)
 
 
@@ -55,7 +56,7 @@ def update_records_cover_all_ranks_since_the_last_and_survive_a_resume(kit: Kit)
     close([each["recent_loss"] for each in records], np.reshape(losses, (3, 2)).mean(1), 1e-4)
     close([each["loss"] for each in records], [-4.25, -7.5, np.mean(losses[3:])], 1e-4)
     equal([each["metrics"] for each in records], [{"seen": n} for n in (66, 102, 138)])
-    _close_if_given(records, [8.5, 2.5, 14.5], 1e-5)
+    _expect_norms(kit, records, [8.5, 2.5, 14.5], 1e-5)
     expect(all(each["samples_per_second"] > 0 for each in records), "a rate")
     expect(not any("loss_scale" in each for each in records), "no scale without a scaler")
 
@@ -69,7 +70,7 @@ def each_log_has_its_own_interval_and_changes_no_weight(kit: Kit) -> None:
     runner.train_epoch([column(1), column(3)] * 6)
     close([each["recent_loss"] for each in _updates(often)], [-2, -10, -18])
     close([each["recent_loss"] for each in _updates(seldom)], [-4, -16])
-    _close_if_given(_updates(often + seldom), [2] * 5)
+    _expect_norms(kit, _updates(often + seldom), [2] * 5)
     equal(weight(kit, runner), -12)
 
 
@@ -81,4 +82,4 @@ def a_record_has_the_unscaled_norm_and_the_scale_that_its_update_used(kit: Kit) 
     runner.train_epoch([column(2), column(30000), column(3)])
     found = [(r["updates"], r["loss_scale"], r["recent_loss"]) for r in _updates(records)]
     equal(found, [(1, 8, 0), (2, 8, -6)])
-    _close_if_given(_updates(records), [2, 3])
+    _expect_norms(kit, _updates(records), [2, 3])

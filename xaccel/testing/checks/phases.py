@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 
 import numpy as np
@@ -10,11 +9,10 @@ import numpy as np
 import xaccel
 from xaccel import schedules
 from xaccel.contract.types import Array, Batch, Model, Tensor, Tree
-from xaccel.testing.checks.ema import ema_if_offered
 from xaccel.testing.expectations import close, equal, raises
 from xaccel.testing.kit import Kit
 from xaccel.testing.problems import column, descend
-from xaccel.testing.registry import check, if_offered
+from xaccel.testing.registry import check
 
 _X = np.linspace(0.5, 1.5, 9, dtype=np.float32).reshape(-1, 1)
 
@@ -34,7 +32,7 @@ def _two_phases(kit: Kit, every: int = 1, gain: float = 1, **options: Tree) -> x
 
     a, b = kit.parts(model)
     phases = [phase("a", a, 1, 1, 1), phase("b", b, 0, gain, every)]
-    return if_offered(lambda: kit.backend.runner(model, phases=phases, progress=False, **options))
+    return kit.backend.runner(model, phases=phases, progress=False, **options)
 
 
 def _by_hand(updates: list[Array], every: int) -> list[float]:
@@ -61,9 +59,9 @@ def each_phase_moves_its_own_weights_from_where_the_last_left_them(kit: Kit) -> 
     close([result.loss, result.metrics["a/loss"], result.metrics["b/loss"]], losses, 1e-5)
 
 
-@check(together=True)
+@check("ema", together=True)
 def an_update_of_several_phases_is_averaged_and_logged_once(kit: Kit) -> None:
-    ema, records = ema_if_offered(kit, 0.5), list[Tree]()
+    ema, records = xaccel.callbacks.EMA(0.5), list[Tree]()
     runner = _two_phases(kit, 2, callbacks=[ema, xaccel.callbacks.Log(records.append, every=1)])
     runner.train_epoch(kit.backend.loader(_X[:6], global_batch_size=3))
     start, first, second = (np.array(_by_hand([_X[:3], _X[3:6]][:n], 2)) for n in range(3))
@@ -72,7 +70,7 @@ def an_update_of_several_phases_is_averaged_and_logged_once(kit: Kit) -> None:
     if kit.backend.is_main:
         names = [sorted(record["metrics"]) for record in records[:2]]
         equal(names, [["a/loss", "b/loss"], ["a/loss"]])
-        if "grad_norm" in records[0]:  # An engine need not offer it.
+        if "grad_norm" not in kit.backend.capabilities.lacks:
             close(records[0]["grad_norm"], abs(np.mean(4 * (_X[:3] - 1) * _X[:3])), 1e-5)
 
 
@@ -119,7 +117,7 @@ def a_stateful_metric_sees_each_sample_once_and_keeps_training_apart(kit: Kit) -
 
     for updates in (1, 5, 9):
         options: Tree = {"metrics": {"median": _Median(kit)}, "callbacks": [Note()]}
-        runner = if_offered(functools.partial(descend, kit, loss="mse", **options))
+        runner = descend(kit, loss="mse", **options)
         checkpoints = xaccel.Checkpoints(kit.folder)
         history = runner.fit(
             train, valid, updates=updates, evaluate_every=3, checkpoints=checkpoints

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import xaccel
 from xaccel.callbacks import Profiler
 from xaccel.testing.expectations import close, equal, expect, notices
 from xaccel.testing.kit import Kit
 from xaccel.testing.problems import column, descend, weight
-from xaccel.testing.registry import Skip, check
+from xaccel.testing.registry import check
 
 
-@check(together=True)
+@check("profiler", together=True)
 def each_rank_writes_one_trace_and_trains_as_ever(kit: Kit) -> None:
-    try:
-        kit.backend.profiler()
-    except xaccel.ConfigError as refusal:
-        raise Skip(str(refusal)) from None
     runner = descend(kit, callbacks=[Profiler(kit.folder, start=1, updates=2)])
     with notices() as said:
         runner.fit([column(1)] * 2, epochs=2)

@@ -12,7 +12,7 @@ from xaccel.contract.types import Batch, Model, Tensor, Tree
 from xaccel.testing.expectations import close, equal, expect, raises
 from xaccel.testing.kit import Kit
 from xaccel.testing.problems import Regression, Stream, column, descend, global_batches, weight
-from xaccel.testing.registry import Skip, check
+from xaccel.testing.registry import check
 
 
 def _identity(kit: Kit, size: int, **options: Any) -> xaccel.EpochRunner:
@@ -127,12 +127,7 @@ def cross_entropy_takes_probabilities_as_targets(kit: Kit) -> None:
     one_hot = np.eye(3, dtype=np.int64)[classes]
     runner = _identity(kit, 3, loss="cross_entropy", metrics=["accuracy"])
     for targets in (one_hot, one_hot * 0.7 + 0.1):
-        try:
-            result = runner.evaluate(kit.backend.loader((logits, targets), batch_size=2))
-        except xaccel.ConfigError as error:
-            if "has no unreduced method" not in str(error):
-                raise
-            raise Skip("its Arithmetic has no unreduced method") from error
+        result = runner.evaluate(kit.backend.loader((logits, targets), batch_size=2))
         close(result.loss, -(targets * logs).sum(-1).mean(), 1e-5)
         close(result.metrics["accuracy"], (logits.argmax(-1) == classes).mean())
 
@@ -235,3 +230,11 @@ def a_window_that_an_error_cut_short_is_done_again_whole(kit: Kit) -> None:
     result = runner.train_epoch(batches)
     expect(result.complete and result.samples == 4, f"a whole epoch, not {result}")
     close(weight(kit, runner), -2 - 6)
+
+
+@check("find_culprit")
+def a_run_that_diverges_says_where_the_nan_began(kit: Kit) -> None:
+    runner = descend(kit, start=1, scaler=kit.backend.loss_scaler(1, max_skips=1))
+    with raises(xaccel.DivergedError, "On the last batch, .* in the forward pass"):
+        runner.train_epoch([column(math.nan)])
+    equal(weight(kit, runner), 1)

@@ -11,7 +11,7 @@ from xaccel.contract.types import Array, Model
 from xaccel.testing.expectations import close, equal, expect, raises
 from xaccel.testing.kit import Kit
 from xaccel.testing.problems import Regression, masked_squared_error
-from xaccel.testing.registry import check, if_offered
+from xaccel.testing.registry import check
 
 _PROBLEM = Regression(11)
 # With two rows, the second weight leaves a third rank none.
@@ -25,7 +25,7 @@ def _model(kit: Kit, *between: Model) -> Model:
 
 
 def _sharded(kit: Kit, *between: Model, **options: Any) -> Model:
-    return if_offered(lambda: kit.backend.shard(_model(kit, *between), **options))
+    return kit.backend.shard(_model(kit, *between), **options)
 
 
 def _runner(kit: Kit, model: Model, **options: Any) -> xaccel.EpochRunner:
@@ -52,7 +52,7 @@ def _by_hand(updates: list[Array]) -> list[Array]:
     return weights
 
 
-@check(together=True)
+@check("sharding", together=True)
 def a_sharded_model_trains_to_the_weights_of_one_process(kit: Kit) -> None:
     joined = [np.concatenate(_BATCHES[:2]), _BATCHES[2]]
     for accumulate, updates in ((1, _BATCHES), (2, joined)):
@@ -61,7 +61,7 @@ def a_sharded_model_trains_to_the_weights_of_one_process(kit: Kit) -> None:
         close(kit.values(model), _by_hand(updates))
 
 
-@check(together=True)
+@check("sharding", together=True)
 def each_row_of_a_weight_is_on_one_rank(kit: Kit) -> None:
     backend, model = kit.backend, _sharded(kit)
     weights = backend.weights(model)
@@ -70,7 +70,7 @@ def each_row_of_a_weight_is_on_one_rank(kit: Kit) -> None:
     equal(backend.all_reduce(np.array(mine)), [len(_FIRST), len(_SECOND)])
 
 
-@check(together=True)
+@check("sharding", together=True)
 def evaluation_and_prediction_count_each_sample_once(kit: Kit) -> None:
     runner, (x, y, mask) = _runner(kit, _sharded(kit)), _PROBLEM.data
     outputs = x @ _FIRST @ _SECOND
@@ -78,7 +78,7 @@ def evaluation_and_prediction_count_each_sample_once(kit: Kit) -> None:
     close(runner.predict(kit.backend.loader(x, global_batch_size=5)), outputs)
 
 
-@check(together=True)
+@check("sharding", together=True)
 def a_run_moves_between_sharded_and_whole_models(kit: Kit) -> None:
     checkpoints = xaccel.Checkpoints(kit.folder / "run")
     for updates, make in enumerate((_sharded, _model, _sharded, _sharded), 1):
@@ -90,7 +90,7 @@ def a_run_moves_between_sharded_and_whole_models(kit: Kit) -> None:
     equal(kit.values(kit.backend.shard(empty, weights=kit.folder / "run")), kit.values(model))
 
 
-@check(together=True)
+@check("sharding", together=True)
 def a_missing_file_is_an_error_on_every_rank_and_changes_nothing(kit: Kit) -> None:
     backend, model, folder = kit.backend, _sharded(kit), kit.folder / "saved"
     backend.save(folder, {"model": model})
@@ -103,7 +103,7 @@ def a_missing_file_is_an_error_on_every_rank_and_changes_nothing(kit: Kit) -> No
     close(kit.values(model), _by_hand(_BATCHES))
 
 
-@check(together=True)
+@check("sharding", together=True)
 def recomputing_draws_the_same_dropout(kit: Kit) -> None:
     found = []
     for recompute in (False, True):
@@ -115,7 +115,7 @@ def recomputing_draws_the_same_dropout(kit: Kit) -> None:
     equal(*found)
 
 
-@check(precision="fp16", together=True)
+@check("sharding", precision="fp16", together=True)
 def in_fp16_the_weights_stay_float32_and_the_ranks_skip_together(kit: Kit) -> None:
     model, scaler = _sharded(kit), kit.backend.loss_scaler(2.0**30)
     result = _runner(kit, model, scaler=scaler).train_epoch(_loader(kit))
