@@ -36,16 +36,23 @@ from xaccel.errors import ConfigError
 from xaccel.hooks import BackendHooks, Request
 from xaccel.loading import Loader, make_loader
 from xaccel.loading.rank_split import RankSplit
+from xaccel.loading.sampler import ShardedSampler
 from xaccel.optim.factory import OptimizerFactory
 from xaccel.storage import HostTensor
 from xaccel.training.phases import Phase
-from xaccel.training.recipe import make_recipe
+from xaccel.training.recipe import make_recipe, wrong_framework
 from xaccel.training.schedulers import SchedulerEntry
 
 if TYPE_CHECKING:
-    from xaccel.loading.sampler import ShardedSampler
     from xaccel.optim.scaler import LossScaler
     from xaccel.training.runner import EpochRunner
+
+
+class _Sampler(ShardedSampler):
+    """For a framework that has no kind of dataset of its own."""
+
+    def as_dataset(self) -> Dataset:
+        return self
 
 
 class Backend(BackendHooks):
@@ -67,7 +74,7 @@ class Backend(BackendHooks):
         mesh: for backends: the ranks in named groups.
     """
 
-    sampler_class: ClassVar[type[ShardedSampler]]
+    sampler_class: ClassVar[type[ShardedSampler]] = _Sampler
     scaler_class: ClassVar[type[LossScaler]]
     runner_class: ClassVar[type[EpochRunner]]
 
@@ -201,7 +208,9 @@ class Backend(BackendHooks):
 
     def prepare(self, model: Model) -> Model:
         """For your own loop: ready `model` for the device and the ranks. Call what it returns."""
-        raise ConfigError(f"{self.name} offers no prepare. Train with backend.runner.")
+        self.broadcast_weights(model)
+        self.split_random_streams(model)
+        return model
 
     def no_sync(self, model: Model) -> contextlib.AbstractContextManager[Any]:
         """For your own loop: a scope in which the gradients of `model` add up on each rank alone.
@@ -213,7 +222,9 @@ class Backend(BackendHooks):
 
     def autocast(self, precision: str | None = None) -> contextlib.AbstractContextManager[Any]:
         """For your own loop: the scope for the forward pass and the loss."""
-        raise ConfigError(f"{self.name} offers no autocast. Train with backend.runner.")
+        if (precision := self._resolve_precision(precision)) != "fp32":
+            raise NotImplementedError(f"{self.name} offers {precision}, but no autocast for it.")
+        return contextlib.nullcontext()
 
     def loss_scaler(
         self,
@@ -425,6 +436,15 @@ class Backend(BackendHooks):
             return False
         checkpoint.restore(self, checkpoint.read(self, directory, objects), objects)
         return True
+
+    def broadcast_weights(self, model: Model) -> None:
+        """For backends: give every rank rank 0's weights and statistics, through the host."""
+        if (weights := self.weights(model)) is None:
+            raise wrong_framework(self.framework, model)
+        if self.mesh.data.size > 1:
+            own = weights.tensors() if self.mesh.data.is_main else {}
+            copies = self.mesh.data.from_main({key: self.to_host(own[key]) for key in own})
+            weights.load({key: self.from_host(copy, None) for key, copy in copies.items()})
 
     def split_random_streams(self, model: Model) -> None:
         """For backends: give each rank a random stream of its own, as training starts."""

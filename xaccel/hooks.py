@@ -7,18 +7,20 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import numpy as np
+
 from xaccel.arguments import choice, whole
 from xaccel.contract import tree as trees
-from xaccel.contract.averaging import Averaging
 from xaccel.contract.capabilities import Capabilities
 from xaccel.contract.loader_view import LoaderView
 from xaccel.contract.profiling import DeviceProfiler
 from xaccel.contract.randomness import Generators, NumpyRandom, PythonRandom, RandomSource
 from xaccel.contract.types import Array, Batch, Dataset, Indices, Model, Tensor, Tree, Variable
-from xaccel.contract.weights import Weights
+from xaccel.contract.weights import Averaging, Weights
 from xaccel.distributed.cluster import Cluster
 from xaccel.distributed.mesh import Mesh
 from xaccel.distributed.ranks import Ranks, Transport
+from xaccel.errors import DataError
 from xaccel.optim.factory import OptimizerFactory
 from xaccel.storage import HostTensor, stored
 
@@ -42,7 +44,7 @@ class Request:
 
 
 class BackendHooks(ABC):
-    """What a backend implements, besides its four classes, and all that the core may ask of it."""
+    """What a backend implements, besides its classes, and all that the core may ask of it."""
 
     name: str
     framework: str
@@ -86,9 +88,14 @@ class BackendHooks(ABC):
     def place(self, leaf: Tensor) -> Tensor:
         """An array or a tensor on the device, float64 as float32. Anything else as it is."""
 
-    @abstractmethod
     def fetch(self, tensor: Tensor) -> Array:
         """A NumPy copy of a tensor, bfloat16 as float32."""
+        copy = self.to_host(tensor)
+        if copy.dtype == "bfloat16":  # Its bits are the upper half of a float32's.
+            return np.asarray(copy.array.astype(np.uint32) << np.uint32(16)).view(np.float32)
+        if copy.dtype != copy.array.dtype.name:
+            raise DataError(f"NumPy has no {copy.dtype}. Convert the tensor to float32 first.")
+        return copy.array
 
     def fetch_all(self, tensors: list[Tensor]) -> list[Array]:
         """`fetch` for several small tensors. Override it to wait for the device only once."""
@@ -114,23 +121,23 @@ class BackendHooks(ABC):
     def host_generators(self) -> dict[str, RandomSource]:
         """The framework's generators that a dataset may draw from, under the framework's name."""
 
-    @abstractmethod
     def device_generators(self) -> dict[str, RandomSource]:
         """The generators that only a model draws from, under the device's name."""
+        return {}
 
     @staticmethod
-    @abstractmethod
     def take(tensor: Tensor, rows: Indices) -> Tensor:
         """Rows of one of the framework's tensors. It is static because workers get it."""
+        return np.asarray(tensor)[rows]
 
     @staticmethod
-    @abstractmethod
     def stack(tensors: list[Tensor]) -> Tensor:
         """The framework's tensors along a new first axis. It is static because workers get it."""
+        return np.stack([np.asarray(tensor) for tensor in tensors])
 
-    @abstractmethod
     def deliver(self, batches: Iterator[Batch], prefetch: int) -> Iterator[Batch]:
         """Each batch on the device. An accelerator may copy up to `prefetch` of them ahead."""
+        return (trees.map_leaves(self.place, batch) for batch in batches)
 
     def make_transport(self) -> Transport:
         """What carries `ranks`' messages between the hosts. By default, TCP connections."""

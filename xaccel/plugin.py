@@ -1,10 +1,9 @@
 """The names that a backend needs besides `xaccel`'s own. See docs/writing-a-backend.md."""
 
-from xaccel.arguments import choice, flag, path, positive, whole
+from xaccel import arguments, keras
 from xaccel.checkpoints.transfer import open_weights
 from xaccel.contract import tree
 from xaccel.contract.arithmetic import Arithmetic, Probabilities
-from xaccel.contract.averaging import Averaging
 from xaccel.contract.engine import (
     Engine,
     LaterUpdate,
@@ -35,36 +34,23 @@ from xaccel.contract.watching import (
     OutputWatcher,
     zeroed_dropout_rates,
 )
-from xaccel.contract.weights import Weights
+from xaccel.contract.weights import Averaging, Weights
 from xaccel.diagnostics.porting import Finding, Findings, report_at_exit
 from xaccel.distributed.cluster import Cluster
 from xaccel.distributed.connections import TcpTransport, free_endpoint, host_ranks
 from xaccel.distributed.hangs.watch import collective_timeout, watch_worker
-from xaccel.distributed.mesh import Mesh
 from xaccel.distributed.ranks import Ranks, Transport
-from xaccel.heartbeat import beat as note_progress
+from xaccel.events import Observer
 from xaccel.hooks import Request
-from xaccel.keras.layout import (
-    is_keras,
-    keras_batch_norms,
-    keras_constants,
-    keras_derive_constants,
-    keras_flags,
-    keras_generators,
-    keras_layers,
-    keras_set_flags,
-    keras_weights,
-)
 from xaccel.optim.clipping import clip_factor
 from xaccel.optim.factory import Group, OptimizerState
 from xaccel.optim.hyperparameters import initial_slots
-from xaccel.registry.specs import API_VERSION, Probe
+from xaccel.registry.specs import Probe
 from xaccel.storage import HostSlice, HostTensor, LazyTensor
 from xaccel.training.objective import Objective
 from xaccel.training.recipe import Recipe, wrong_framework
 
 __all__ = [
-    "API_VERSION",
     "Arithmetic",
     "Array",
     "Average",
@@ -83,7 +69,6 @@ __all__ = [
     "LaterUpdate",
     "LazyTensor",
     "LoaderView",
-    "Mesh",
     "MetricValue",
     "Metrics",
     "MicroBatch",
@@ -91,6 +76,7 @@ __all__ = [
     "ModuleOutput",
     "Objective",
     "Observation",
+    "Observer",
     "Optimizer",
     "OptimizerState",
     "OutputWatcher",
@@ -111,31 +97,19 @@ __all__ = [
     "UpdateResult",
     "Variable",
     "Weights",
-    "choice",
+    "arguments",
     "clip_factor",
     "collective_timeout",
-    "flag",
     "free_endpoint",
     "host_ranks",
     "initial_slots",
-    "is_keras",
-    "keras_batch_norms",
-    "keras_constants",
-    "keras_derive_constants",
-    "keras_flags",
-    "keras_generators",
-    "keras_layers",
-    "keras_set_flags",
-    "keras_weights",
+    "keras",
     "mark",
     "note_progress",
     "open_weights",
-    "path",
-    "positive",
     "report_at_exit",
     "tree",
     "watch_worker",
-    "whole",
     "wrong_framework",
     "zeroed_dropout_rates",
 ]

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from xaccel import ConfigError
-from xaccel.plugin import Optimizer, Tensor, Variable, choice, positive
+from xaccel.plugin import Optimizer, Tensor, Variable, arguments
 from xaccel_tf.gradients import all_finite, divided, widened
 
 # A session never returns to Python between steps, so the defaults of `backend.loss_scaler` are
@@ -42,9 +42,9 @@ class LossScaleOptimizer(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
         self._state: dict[Any, tuple[Any, Any]] = {}
         self._static: float | None = None
         if isinstance(loss_scale, str):
-            choice("loss_scale", loss_scale, ["dynamic"])
+            arguments.choice("loss_scale", loss_scale, ["dynamic"])
         else:
-            self._static = positive("loss_scale", loss_scale)
+            self._static = arguments.positive("loss_scale", loss_scale)
 
     @property
     def loss_scale(self) -> Tensor:

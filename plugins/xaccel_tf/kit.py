@@ -77,9 +77,6 @@ class TfKit(Kit):
     def values(self, model: Model) -> list[Array]:
         return [self.backend.to_numpy(variable) for variable in model.trainable_variables]
 
-    def prepare(self, model: Model) -> Model:
-        return self.backend.prepare(model)
-
     def own_step(
         self,
         scaler: Any,

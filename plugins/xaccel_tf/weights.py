@@ -16,15 +16,7 @@ from xaccel.plugin import (
     Tensor,
     Variable,
     Weights,
-    is_keras,
-    keras_batch_norms,
-    keras_constants,
-    keras_derive_constants,
-    keras_flags,
-    keras_generators,
-    keras_layers,
-    keras_set_flags,
-    keras_weights,
+    keras,
     zeroed_dropout_rates,
 )
 from xaccel_tf import internals
@@ -43,7 +35,7 @@ def as_variable(value: object) -> Variable:
 
 def is_model(model: Model) -> bool:
     """Whether `model` is a `tf.Module`, or a Keras layer that runs on TensorFlow."""
-    return isinstance(model, tf.Module) or (is_keras(model) and internals.is_trackable(model))
+    return isinstance(model, tf.Module) or (keras.is_keras(model) and internals.is_trackable(model))
 
 
 class ModelWeights(Weights):
@@ -54,9 +46,9 @@ class ModelWeights(Weights):
         found: dict[int, tuple[str, Variable]] = {}
         for path, part in _parts(model):
             # A part of a module may have no weights, but a whole model must have some.
-            inside = {"": part} if not is_keras(part) else {}
-            if is_keras(part) and (_weights_of(part) or part is model):
-                inside = keras_weights(part)
+            inside = {"": part} if not keras.is_keras(part) else {}
+            if keras.is_keras(part) and (_weights_of(part) or part is model):
+                inside = keras.weights(part)
             for key, variable in inside.items():
                 tensor = as_variable(variable)
                 found.setdefault(id(tensor), (f"{path}.{key}".strip("."), tensor))
@@ -76,15 +68,15 @@ class ModelWeights(Weights):
         return [key for key, v in self._variables.items() if id(v) in trained or "moving_" in key]
 
     def flags(self) -> dict[str, bool]:
-        parts = [(path, part) for path, part in _parts(self._model) if is_keras(part)]
+        parts = [(path, part) for path, part in _parts(self._model) if keras.is_keras(part)]
         return {
-            f"{path} {k}".strip(): v for path, part in parts for k, v in keras_flags(part).items()
+            f"{path} {k}".strip(): v for path, part in parts for k, v in keras.flags(part).items()
         }
 
     def set_flags(self, flags: Mapping[str, bool]) -> None:
         for path, part in _parts(self._model):
-            if is_keras(part):
-                keras_set_flags(part, {k: flags[f"{path} {k}".strip()] for k in keras_flags(part)})
+            if keras.is_keras(part):
+                keras.set_flags(part, {k: flags[f"{path} {k}".strip()] for k in keras.flags(part)})
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
         for key, variable in self._variables.items():
@@ -94,18 +86,18 @@ class ModelWeights(Weights):
     def derive_constants(self) -> None:
         """Call after assigning weights."""
         for part in self._keras_parts():
-            keras_derive_constants(part)
+            keras.derive_constants(part)
 
     def constants(self) -> list[bytes]:
         """What layers have derived from weights. A graph keeps them as they were at its trace."""
-        found = [each for part in self._keras_parts() for each in keras_constants(part)]
+        found = [each for part in self._keras_parts() for each in keras.constants(part)]
         return [tensor.numpy().tobytes() for tensor in found]
 
     def generators(self) -> dict[str, RandomSource]:
         sources: dict[str, RandomSource] = {
             f"{path} {key}".strip(): source
             for path, part in _parts(self._model)
-            for key, source in (keras_generators(part) if is_keras(part) else {}).items()
+            for key, source in (keras.generators(part) if keras.is_keras(part) else {}).items()
         }
         for place, generator in enumerate(map(internals.own_generator, self.layers())):
             if isinstance(generator, tf.random.Generator):
@@ -116,14 +108,14 @@ class ModelWeights(Weights):
         return zeroed_dropout_rates(self.layers())
 
     def batch_norms(self) -> list[str]:
-        return [name for part in self._keras_parts() for name in keras_batch_norms(part)]
+        return [name for part in self._keras_parts() for name in keras.batch_norms(part)]
 
     def layers(self) -> list[Model]:
         """Every Keras layer."""
-        return [layer for part in self._keras_parts() for layer in keras_layers(part)]
+        return [layer for part in self._keras_parts() for layer in keras.layers(part)]
 
     def _keras_parts(self) -> list[Model]:
-        return [part for _, part in _parts(self._model) if is_keras(part)]
+        return [part for _, part in _parts(self._model) if keras.is_keras(part)]
 
 
 class TensorFlowAveraging(Averaging):
@@ -193,7 +185,9 @@ def trainable(model: Model) -> list[Variable]:
     found = {
         id(as_variable(variable)): variable
         for _, part in _parts(model)
-        for variable in (part.trainable_variables if is_keras(part) else [part] * part.trainable)
+        for variable in (
+            part.trainable_variables if keras.is_keras(part) else [part] * part.trainable
+        )
     }
     return list(found.values())
 
@@ -205,20 +199,22 @@ def trainable_ids(model: Model) -> set[int]:
 
 def freezable(model: Model) -> list[Model]:
     """The layers and variables whose `trainable` flag can be set. The flags are quick to read."""
-    parts = [part for _, part in _parts(model) if is_keras(part)]
-    layers = [layer for part in parts for layer in keras_layers(part) if layer.weights]
+    parts = [part for _, part in _parts(model) if keras.is_keras(part)]
+    layers = [layer for part in parts for layer in keras.layers(part) if layer.weights]
     wrappers = [v for part in parts for v in part.weights if not isinstance(v, tf.Variable)]
     return layers + wrappers
 
 
 def _parts(model: Model) -> list[tuple[str, Model]]:
     """A Keras model itself, or a module's variables and Keras layers, by their attributes."""
-    if is_keras(model):
+    if keras.is_keras(model):
         return [("", model)]
-    found = internals.members(model, lambda leaf: as_variable(leaf) is not None or is_keras(leaf))
+    found = internals.members(
+        model, lambda leaf: as_variable(leaf) is not None or keras.is_keras(leaf)
+    )
     parts: list[tuple[str, Variable]] = []
     for key, part in found:
         # A Keras 2.6 layer is also a module, so the search goes on inside it.
-        if not any(is_keras(outer) and key.startswith(f"{name}.") for name, outer in parts):
+        if not any(keras.is_keras(outer) and key.startswith(f"{name}.") for name, outer in parts):
             parts.append((key, part))
     return parts

@@ -53,14 +53,8 @@ class TorchKit(Kit):
     def sum(self, tensor: Any, axis: int | None = None) -> Any:
         return tensor.sum(axis, dtype=torch.float32 if tensor.is_floating_point() else torch.int64)
 
-    def rows(self, tensor: Any) -> int:
-        return len(tensor)
-
     def values(self, model: Model) -> list[Array]:
         return [self.backend.to_numpy(parameter) for parameter in model.parameters()]
-
-    def prepare(self, model: Model) -> Model:
-        return self.backend.prepare(model)
 
     def own_step(
         self, scaler: Any, optimizers: Any, loss: Callable[[], Any], clip_norm: float | None = None

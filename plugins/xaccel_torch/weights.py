@@ -9,21 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from xaccel.plugin import (
-    Model,
-    OutputWatcher,
-    RandomSource,
-    Weights,
-    is_keras,
-    keras_batch_norms,
-    keras_derive_constants,
-    keras_flags,
-    keras_generators,
-    keras_layers,
-    keras_set_flags,
-    keras_weights,
-    zeroed_dropout_rates,
-)
+from xaccel.plugin import Model, OutputWatcher, RandomSource, Weights, keras, zeroed_dropout_rates
 from xaccel_torch import internals, watching
 from xaccel_torch.placement import move, require_one_device, split_error
 from xaccel_torch.tensors import dtype_name
@@ -40,7 +26,7 @@ def weights_of(model: object, device: torch.device) -> TorchWeights | None:
         return weights_of(model.module, device)
     if (inner := internals.uncompiled(model)) is not model:
         return weights_of(inner, device)
-    return KerasWeights(model, device) if is_keras(model) else TorchWeights(model, device)
+    return KerasWeights(model, device) if keras.is_keras(model) else TorchWeights(model, device)
 
 
 class TorchWeights(Weights):
@@ -157,7 +143,7 @@ class KerasWeights(TorchWeights):
         self._constrained: list[Any] = []
 
     def trainable(self) -> list[torch.Tensor]:
-        keras_weights(self.model)  # It refuses a model that is not built.
+        keras.weights(self.model)  # It refuses a model that is not built.
         return [variable.value for variable in self.model.trainable_weights]
 
     def statistics(self) -> list[torch.Tensor]:
@@ -179,22 +165,22 @@ class KerasWeights(TorchWeights):
             variable.assign(variable.constraint(variable))
 
     def modules(self) -> dict[str, nn.Module]:
-        return {"" if x is self.model else x.name: x for x in keras_layers(self.model)}
+        return {"" if x is self.model else x.name: x for x in keras.layers(self.model)}
 
     def batch_norms(self) -> list[str]:
-        return keras_batch_norms(self.model)
+        return keras.batch_norms(self.model)
 
     def tensors(self) -> dict[str, Any]:
-        return {key: variable.value for key, variable in keras_weights(self.model).items()}
+        return {key: variable.value for key, variable in keras.weights(self.model).items()}
 
     def parameter_keys(self) -> dict[int, str]:
         return {id(tensor): key for key, tensor in self.tensors().items()}
 
     def flags(self) -> dict[str, bool]:
-        return keras_flags(self.model)
+        return keras.flags(self.model)
 
     def set_flags(self, flags: Mapping[str, bool]) -> None:
-        keras_set_flags(self.model, flags)
+        keras.set_flags(self.model, flags)
 
     def load(self, tensors: Mapping[str, Any]) -> None:
         for key, tensor in self.tensors().items():
@@ -206,10 +192,10 @@ class KerasWeights(TorchWeights):
         self.derive_constants()
 
     def derive_constants(self) -> None:
-        keras_derive_constants(self.model)
+        keras.derive_constants(self.model)
 
     def generators(self) -> dict[str, RandomSource]:
-        return keras_generators(self.model)
+        return keras.generators(self.model)
 
 
 def _uses_its_batch(module: nn.Module) -> bool:

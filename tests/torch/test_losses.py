@@ -1,6 +1,7 @@
 """Probabilities as targets and dicts of losses, against plain torch."""
 
 import copy
+import types
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import xaccel
-from xaccel.plugin import Arithmetic, Objective, Recipe, tree
+from xaccel.plugin import Arithmetic, tree
 from xaccel_torch.training.arithmetic import TorchArithmetic
 
 LOSS = {"kind": "cross_entropy", "price": "mse"}
@@ -111,16 +112,61 @@ def test_mixed_targets_have_torchs_gradient(backend):
     torch.testing.assert_close(model.bias, expected)
 
 
-def test_an_arithmetic_with_only_the_required_methods_refuses_the_rest_by_name():
-    methods = {name: getattr(TorchArithmetic, name) for name in Arithmetic.__abstractmethods__}
-    arithmetic = type("Old", (Arithmetic,), {**methods, "_keras": False})()
+class Derived(Arithmetic):
+    """The core's formulas, on the few operations that they need."""
 
-    def run(model, loss, batch):
-        recipe = Recipe(model, [], None, loss, {}, "fp32", None, 1, None, False)
-        return Objective(recipe, arithmetic)(batch, 7, False)
+    ops = types.SimpleNamespace(
+        asarray=lambda x, dtype: torch.as_tensor(x).to(getattr(torch, dtype)),
+        max=torch.amax,
+        take_along_axis=lambda x, places, axis: torch.take_along_dim(x, places.long(), axis),
+        **{
+            name: getattr(torch, name)
+            for name in ("reshape", "broadcast_to", "where", "exp", "log", "log1p", "sum", "argmax")
+        },
+    )
 
-    assert run(nn.Identity(), "mse", (torch.ones(7), torch.zeros(7)))["loss"] == (7, 7)
-    with pytest.raises(xaccel.ConfigError, match="Old has no unreduced method"):
-        run(nn.Identity(), "cross_entropy", (torch.eye(7), torch.eye(7)))
-    with pytest.raises(xaccel.ConfigError, match="does not support a dict of losses"):
-        run(Heads(), LOSS, batches([0] * 7)[0])
+    def forward(self, model, inputs, training):
+        return model(*inputs)
+
+
+CLASSES = torch.tensor([[0, 2], [-100, 1], [1, 1]])
+MASK = torch.tensor([[True, False], [True, True], [False, False]])
+SOFT = torch.tensor([0.0, 0.25, 0.75]).expand(3, 2, 3)
+CALCULATIONS = {
+    "cross_entropy": lambda a, x: a.value(a.cross_entropy(x, CLASSES[..., None].int())),
+    "nothing counted": lambda a, x: a.value(a.cross_entropy(x, torch.full((3, 2), -100))),
+    "accuracy": lambda a, x: a.value(a.accuracy(x, CLASSES)),
+    "masked classes": lambda a, x: a.class_indices(x, CLASSES.float(), MASK).long(),
+    "weights": lambda a, x: a.value(a.weighted_mean(x, torch.arange(3.0)[:, None], None)),
+    "weights and mask": lambda a, x: a.value(a.weighted_mean(x, torch.arange(3.0), MASK)),
+    "softmax's inverse": lambda a, x: a.to_logits("softmax", x.softmax(-1), None),
+    "sigmoid's inverse": lambda a, x: a.to_logits("sigmoid", x.sigmoid(), None),
+    "known logits": lambda a, x: a.to_logits("sigmoid", x, x.flatten()),
+    **{
+        name: lambda a, x, name=name: a.unreduced(name, x, SOFT)
+        for name in ("soft_cross_entropy", "one_hot_accuracy")
+    },
+    **{
+        f"mean {name}": lambda a, x, name=name: a.value(a.elementwise(name, x, SOFT))
+        for name in ("binary_cross_entropy", "mse", "mae", "accuracy")
+    },
+}
+
+
+@pytest.mark.parametrize("name", CALCULATIONS)
+def test_the_derived_arithmetic_has_the_values_and_gradients_of_torchs_kernels(name):
+    found = []
+    for arithmetic in (Derived(), TorchArithmetic(nn.Identity())):
+        logits = torch.linspace(-2, 3, 18).roll(4).reshape(3, 2, 3)
+        logits[0, 0] = torch.tensor([0.0, 200.0, -200.0])  # A corner, and two that overflow exp.
+        value = CALCULATIONS[name](arithmetic, logits.requires_grad_())
+        if value.requires_grad:
+            value.sum().backward()
+        found.append((value, torch.zeros_like(logits) if logits.grad is None else logits.grad))
+    torch.testing.assert_close(*found)
+
+
+def test_the_derived_arithmetic_hides_no_bad_class():
+    with pytest.raises(xaccel.DataError, match="must be integers"):
+        Derived().cross_entropy(torch.eye(2), torch.ones(2))
+    assert Derived().cross_entropy(torch.eye(2), torch.tensor([0, -1])).total.isnan()

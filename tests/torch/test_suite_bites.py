@@ -300,3 +300,25 @@ def test_the_base_class_adds_what_a_device_or_its_torch_lacks(monkeypatch):
     assert "has no FSDP2" in refusal()
     monkeypatch.delattr(torch.cpu, "Stream")
     assert "has no streams" in refusal()
+
+
+class OnTheDefaults(CpuBackend):
+    """What a new framework inherits, in place of all that torch overrides for speed."""
+
+    sampler_class = xaccel.Backend.sampler_class
+    fetch, fetch_all = xaccel.Backend.fetch, xaccel.Backend.fetch_all
+    take, stack = staticmethod(xaccel.Backend.take), staticmethod(xaccel.Backend.stack)
+    deliver = xaccel.Backend.deliver
+
+
+@pytest.mark.parametrize("area", ["backend", "sampler", "loader"])
+def test_the_cores_defaults_pass(area, tmp_path):
+    assert not fails(OnTheDefaults, area, tmp_path)
+
+
+def test_the_default_fetch_widens_bfloat16_and_never_gives_bits_for_numbers():
+    backend = opened(OnTheDefaults)
+    for value in (-1.5, [0.25, 2.0**100]):
+        assert backend.fetch(torch.tensor(value, dtype=torch.bfloat16)).tolist() == value
+    with pytest.raises(xaccel.DataError, match="NumPy has no float8_e5m2"):
+        backend.fetch(torch.ones(1, dtype=torch.float8_e5m2))

@@ -11,8 +11,8 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from xaccel.checkpoints.start import start_of
-from xaccel.contract.averaging import Averaging
 from xaccel.contract.types import Model, Optimizer, Tensor, Variable
+from xaccel.contract.weights import Averaging
 from xaccel.errors import CheckpointError, ConfigError
 from xaccel.hooks import BackendHooks
 from xaccel.storage import HostTensor

@@ -70,7 +70,7 @@ def note_flags(model: Model, weights: Weights) -> None:
 def note_start(ops: BackendHooks, model: Model, weights: Weights, *, again: bool) -> None:
     """Remember the model as it is now, unless it is known already and this is not a new run."""
     if id(model) not in _starts:
-        weakref.finalize(model, _starts.pop, id(model))
+        weakref.finalize(model, _starts.pop, id(model), None)
     elif not again:
         return
     tensors = weights.tensors()

@@ -1,16 +1,19 @@
-"""`Arithmetic`: the tensor work of the named losses and metrics, which a backend supplies."""
+"""`Arithmetic`: the tensor work of the named losses and metrics."""
 
 from __future__ import annotations
 
-import numbers
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from xaccel.contract import tree
 from xaccel.contract.metrics import Average, Mean, MetricValue
-from xaccel.contract.types import Batch, Model, Tensor, Tree
-from xaccel.errors import ConfigError
+from xaccel.contract.types import Model, Tensor, Tree
+from xaccel.errors import DataError
+
+IGNORED = -100
+"""The class index of a target that counts for nothing."""
+_EPSILON = 1e-7
 
 
 class Probabilities(NamedTuple):
@@ -50,28 +53,49 @@ class Arithmetic(ABC):
     outputs' number of elements. Either may have a last axis of 1 more or less. A mask or weights
     have the first axes of what they apply to, and perhaps further axes of 1.
 
-    Only the abstract methods are required. Without another, the feature that needs it is refused.
+    Implement `forward` and set `ops`. The rest is derived from those, and may be overridden with
+    the framework's own kernels.
+
+    Attributes:
+        ops: the framework's counterpart of NumPy, such as `jax.numpy`. It needs `asarray`,
+            `reshape`, `broadcast_to`, `where`, `exp`, `log`, `log1p`, `sum`, `max`, `argmax` and
+            `take_along_axis`. A subclass that overrides every method needs none.
     """
+
+    ops: Any
 
     @abstractmethod
     def forward(self, model: Model, inputs: Sequence[Tensor], training: bool) -> Tree:
         """The model's outputs."""
 
-    @abstractmethod
+    def forward_with_activations(
+        self, model: Model, inputs: Sequence[Tensor], training: bool
+    ) -> tuple[Tree, list[Probabilities | None] | None]:
+        """A Keras model's outputs, and for each of their leaves, whether it holds probabilities.
+
+        With None for that list, the core goes by what Keras itself shows.
+        """
+        return self.forward(model, inputs, training), None
+
     def cross_entropy(self, logits: Tensor, targets: Tensor) -> MetricValue:
         """Over the targets that are not -100."""
+        classes = self._classes(logits, targets)
+        losses = self.unreduced("cross_entropy", logits, classes)
+        return Mean(self.ops.sum(losses), self.ops.sum(classes != IGNORED))
 
-    @abstractmethod
     def accuracy(self, logits: Tensor, targets: Tensor) -> Mean:
         """Over the targets that are not -100."""
+        ops, classes = self.ops, self._classes(logits, targets)
+        return Mean(ops.sum(ops.argmax(logits, axis=-1) == classes), ops.sum(classes != IGNORED))
 
-    @abstractmethod
-    def elementwise(self, name: str, outputs: Batch, targets: Tensor) -> Mean:
+    def elementwise(self, name: str, outputs: Tensor, targets: Tensor) -> Mean:
         """`binary_cross_entropy`, `mse`, `mae`, or `accuracy` of logits above zero."""
+        return self.mean(self.unreduced(name, outputs, targets))
 
-    @abstractmethod
     def mean(self, values: Tensor) -> Mean:
         """The sum of all the values, and their number."""
+        values = self._float(values)
+        return Mean(self.ops.sum(values), math.prod(values.shape))
 
     def unreduced(self, name: str, outputs: Tensor, targets: Tensor) -> Tensor:
         """The values that a mean would be taken of.
@@ -79,50 +103,82 @@ class Arithmetic(ABC):
         `name` is one of `elementwise`'s; or `cross_entropy`, which is 0 for a target of -100; or
         `soft_cross_entropy` or `one_hot_accuracy`, whose targets have the outputs' shape.
         """
-        raise self._lacks("unreduced", "sample weights, masks and targets that are probabilities")
+        ops, outputs = self.ops, self._float(outputs)
+        if name == "cross_entropy":
+            classes = self._classes(outputs, targets)
+            places = ops.where(classes < 0, 0, classes)[..., None]
+            logs = ops.take_along_axis(self._log_softmax(outputs), places, axis=-1)[..., 0]
+            # Any other negative class is a fault in the data, and must not pass for a real one.
+            return ops.where(classes == IGNORED, 0.0, ops.where(classes < 0, math.nan, -logs))
+        targets = ops.reshape(self._float(targets), outputs.shape)
+        if name == "soft_cross_entropy":  # A class that is ruled out may have a logit of -inf.
+            logs = ops.where(targets == 0, 0.0, self._log_softmax(outputs))
+            return -ops.sum(targets * logs, axis=-1)
+        if name == "one_hot_accuracy":
+            return ops.argmax(outputs, axis=-1) == ops.argmax(targets, axis=-1)
+        if name == "accuracy":
+            return (outputs > 0) == (targets > 0.5)
+        if name == "binary_cross_entropy":  # With max and abs, the gradient at 0 would be wrong.
+            excess = ops.log1p(ops.exp(ops.where(outputs >= 0, -outputs, outputs)))
+            return outputs * (self._float(outputs >= 0) - targets) + excess
+        errors = outputs - targets
+        if name == "mse":
+            return errors * errors
+        return errors * (self._float(errors > 0) - self._float(errors < 0))  # No gradient at 0.
 
     def weighted_mean(self, values: Tensor, weights: Tensor | None, mask: Tensor | None) -> Mean:
         """The weighted sum of the values where `mask` is true, and their unweighted number."""
-        raise self._lacks("weighted_mean", "sample weights and masks")
+        values = self._float(values)
+        if weights is not None:
+            values = values * self._spread(weights, values)
+        if mask is None:
+            return self.mean(values)
+        kept = self._spread(mask, values) != 0
+        return Mean(self.ops.sum(self.ops.where(kept, values, 0.0)), self.ops.sum(kept))
 
     def class_indices(self, logits: Tensor, targets: Tensor, mask: Tensor | None) -> Tensor:
         """Integers in the logits' shape without the last axis, and -100 where `mask` is false."""
-        raise self._lacks("class_indices", "sample weights, masks and class indices in floats")
+        classes = self._classes(logits, self.ops.asarray(targets, dtype="int32"))
+        if mask is None:
+            return classes
+        return self.ops.where(self._spread(mask, classes) != 0, classes, IGNORED)
 
     def value(self, metric: Mean | Average) -> Tensor:
         """The mean as a scalar tensor with its gradient, or 0 if the count is."""
-        raise self._lacks("value", "a dict of losses")
-
-    def forward_with_activations(
-        self, model: Model, inputs: Sequence[Tensor], training: bool
-    ) -> tuple[Tree, list[Probabilities | None]]:
-        """A Keras model's outputs, and for each of their leaves, whether it holds probabilities.
-
-        By default that is known only where one of Keras's activations came last.
-        """
-        outputs = self.forward(model, inputs, training)
-        marked = (hasattr(leaf, "_keras_logits") for leaf in tree.leaves(outputs))
-        return outputs, [Probabilities(None) if each else None for each in marked]
+        ops, value, count = self.ops, self._float(metric[0]), self._float(metric[1])
+        mean = value if isinstance(metric, Average) else value / ops.where(count > 0, count, 1.0)
+        return ops.where(count > 0, mean, 0.0)
 
     def to_logits(self, activation: str, probabilities: Tensor, logits: Tensor | None) -> Tensor:
         """`logits` in the shape of `probabilities`, or without them, the activation's inverse.
 
         As in Keras, the inverse keeps probabilities 1e-7 away from where it is infinite.
         """
-        raise self._lacks("to_logits", "a model that ends in a sigmoid or a softmax")
+        ops = self.ops
+        if logits is not None:
+            return ops.reshape(logits, probabilities.shape)
+        clipped = self._float(probabilities)
+        clipped = ops.where(clipped < _EPSILON, _EPSILON, clipped)
+        if activation == "softmax":
+            return ops.log(clipped)
+        clipped = ops.where(clipped > 1 - _EPSILON, 1 - _EPSILON, clipped)
+        return ops.log(clipped) - ops.log(1 - clipped)
 
-    def regularise(self, model: Model, loss: MetricValue) -> MetricValue:
-        """The loss with the penalties that a Keras model's last call collected."""
-        penalties = [self.mean(penalty).total for penalty in model.losses]
-        if not penalties:
-            return loss
-        value, count = (x if isinstance(x, numbers.Real) else self.mean(x).total for x in loss)
-        if isinstance(loss, Average):
-            return Mean((value + sum(penalties)) * count, count)
-        return Mean(value + sum(penalties) * count, count)
+    def _float(self, values: Tensor) -> Tensor:
+        return self.ops.asarray(values, dtype="float32")
 
-    def _lacks(self, method: str, feature: str) -> ConfigError:
-        return ConfigError(
-            f"This backend does not support {feature}: its {type(self).__name__} has no {method} "
-            "method. Update its plugin, or give the runner a step that computes the loss."
-        )
+    def _classes(self, logits: Tensor, targets: Tensor) -> Tensor:
+        if "float" in str(targets.dtype):
+            raise DataError(f"Class targets must be integers, not {targets.dtype}. Convert them.")
+        return self.ops.reshape(self.ops.asarray(targets, dtype="int32"), logits.shape[:-1])
+
+    def _log_softmax(self, logits: Tensor) -> Tensor:
+        ops = self.ops
+        shifted = logits - ops.max(logits, axis=-1, keepdims=True)
+        return shifted - ops.log(ops.sum(ops.exp(shifted), axis=-1, keepdims=True))
+
+    def _spread(self, leading: Tensor, values: Tensor) -> Tensor:
+        """A mask or weights for the first axes of `values`, repeated along the others."""
+        leading, axes = self._float(leading), len(values.shape)
+        shape = (*leading.shape, *[1] * axes)[:axes]
+        return self.ops.broadcast_to(self.ops.reshape(leading, shape), values.shape)

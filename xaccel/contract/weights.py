@@ -1,13 +1,13 @@
-"""A model's weights as a checkpoint sees them."""
+"""A model's weights, as a checkpoint and a moving average see them."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 
 from xaccel.contract.randomness import RandomSource
-from xaccel.contract.types import Tensor
+from xaccel.contract.types import Tensor, Variable
 from xaccel.contract.watching import OutputWatcher
 
 
@@ -21,9 +21,12 @@ class Weights(ABC):
     def tensors(self) -> dict[str, Tensor]:
         """The live tensors. One that is shared under two keys is the same object under both."""
 
-    @abstractmethod
     def layout(self) -> dict[str, tuple[tuple[int, ...], str] | None]:
         """The shape and the dtype's name for each key, or None where any value will do."""
+        return {
+            key: (tuple(tensor.shape), str(getattr(tensor.dtype, "name", tensor.dtype)))
+            for key, tensor in self.tensors().items()
+        }
 
     @abstractmethod
     def parameter_keys(self) -> dict[int, str]:
@@ -62,3 +65,32 @@ class Weights(ABC):
     def batch_norms(self) -> list[str]:
         """While recording: the names of the modules that now normalise over the batch."""
         return []
+
+
+class Averaging(ABC):
+    """For backends: what `callbacks.EMA` does to one model's weights. None of it reads back."""
+
+    @abstractmethod
+    def trainable(self, weights: list[Variable]) -> list[Variable]:
+        """Those of `weights` that are not frozen now. It is asked at each update."""
+
+    @abstractmethod
+    def start(self, weight: Variable) -> Variable:
+        """A new average: a copy of the weight, in float32 if the weight is narrower."""
+
+    @abstractmethod
+    def blender(
+        self, averages: list[Variable], weights: list[Variable], rate: float, *, infinite: bool
+    ) -> Callable[[], object]:
+        """The function that does `average += rate * (weight - average)` for each pair.
+
+        With `infinite`, the weights hold masks, and an infinity must stay as it is.
+        """
+
+    @abstractmethod
+    def copy(self, weight: Variable) -> Tensor:
+        """The weight's present value, on its device."""
+
+    @abstractmethod
+    def assign(self, targets: list[Variable], sources: list[Tensor]) -> None:
+        """Copy each source into its target, rounded to the target's dtype."""

@@ -1,14 +1,17 @@
-"""How Keras lays out a batch, and notices for what of a Keras model the runner does not use."""
+"""What Keras's `fit` does with a batch and a loss, and warnings for what the runner does not."""
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from xaccel.contract import tree
+from xaccel.contract.arithmetic import Arithmetic, Probabilities
+from xaccel.contract.metrics import Average, Mean, MetricValue
 from xaccel.contract.types import Loss, Model, Tensor, Tree
 from xaccel.errors import DataError
-from xaccel.keras import layout as keras_layout
+from xaccel.keras import layout
 
 # Keras's names for our losses and metrics, in lower case and without underscores.
 _OUR_NAMES = {
@@ -36,7 +39,7 @@ class KerasBatches:
     """Tells `(inputs, targets, sample_weight)` from `(first_input, second_input, targets)`."""
 
     def __init__(self, model: Model, notice: Callable[[str], None]) -> None:
-        self._count = keras_layout.keras_input_count(model)
+        self._count = layout.input_count(model)
         self._notice = notice
 
     def split(self, batch: Sequence[Tree]) -> tuple[Sequence[Tree], Tree, Tensor | None]:
@@ -79,6 +82,32 @@ def _arrays(parts: Sequence[Tree]) -> int:
     return sum(1 for part in parts for _ in tree.leaves(part))
 
 
+def named_outputs(model: Model, parts: Tree) -> Tree:
+    """Outputs, targets or weights by name: Keras names a list of them by its last layers."""
+    names = getattr(model, "output_names", None) or ()
+    listed = parts if isinstance(parts, (tuple, list)) else [parts]
+    if isinstance(parts, Mapping) or len(names) != len(listed):
+        return parts
+    return dict(zip(names, listed))
+
+
+def marked_probabilities(outputs: Tree) -> list[Probabilities | None]:
+    """For each leaf, whether Keras has marked it as coming out of a sigmoid or a softmax."""
+    marked = (hasattr(leaf, "_keras_logits") for leaf in tree.leaves(outputs))
+    return [Probabilities(None) if each else None for each in marked]
+
+
+def with_penalties(arithmetic: Arithmetic, model: Model, loss: MetricValue) -> MetricValue:
+    """The loss with the regularisation penalties that the model's last call collected."""
+    penalties = [arithmetic.mean(penalty).total for penalty in model.losses]
+    if not penalties:
+        return loss
+    value, count = (x if isinstance(x, numbers.Real) else arithmetic.mean(x).total for x in loss)
+    if isinstance(loss, Average):
+        return Mean((value + sum(penalties)) * count, count)
+    return Mean(value + sum(penalties) * count, count)
+
+
 def unused_features(
     model: Model, loss: Loss | None, metrics: Mapping[str, Any], *, trains: bool, has_step: bool
 ) -> Iterator[str]:
@@ -96,7 +125,7 @@ def unused_features(
             f"The runner does not use the {', '.join(settings)} given to model.compile. It uses "
             "only the loss and the metrics given to backend.runner, so pass them there."
         )
-    if names := keras_layout.keras_tracked_metrics(model):
+    if names := layout.tracked_metrics(model):
         yield (
             f"The runner neither resets nor reports the Keras model's own metrics, from add_metric "
             f"or a tracker: {', '.join(names)}. Return them from a step instead."
@@ -106,7 +135,7 @@ def unused_features(
 def unused_methods(model: Model, methods: Sequence[str]) -> Iterator[str]:
     """A notice for each of `methods` that the model overrides."""
     for method in methods:
-        if keras_layout.overrides(model, method):
+        if layout.overrides(model, method):
             yield (
                 f"{type(model).__name__} overrides {method}, which is not used: xaccel only calls "
                 "the model. Move what it does into a step(model, batch, training)."
@@ -115,12 +144,12 @@ def unused_methods(model: Model, methods: Sequence[str]) -> Iterator[str]:
 
 def compiled_for_probabilities(model: Model) -> bool:
     """Whether `model.compile` was given one cross entropy, and that without `from_logits`."""
-    loss = keras_layout.keras_compiled(model).get("loss")
+    loss = layout.compile_settings(model).get("loss")
     return _our_name(loss).endswith("cross_entropy") and not _options(loss).get("from_logits")
 
 
 def _unused_settings(model: Model, loss: Loss, metrics: Mapping[str, Any]) -> list[str]:
-    settings = keras_layout.keras_compiled(model)
+    settings = layout.compile_settings(model)
     if "loss" in settings and _same_loss(settings["loss"], loss):
         del settings["loss"]
     ours = {*metrics, *(how for how in metrics.values() if isinstance(how, str))}

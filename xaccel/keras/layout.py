@@ -35,7 +35,7 @@ def overrides(value: object, method: str) -> bool:
     return any(stock) and (method in vars(value) or not stock[0])
 
 
-def keras_input_count(model: Model) -> int | None:
+def input_count(model: Model) -> int | None:
     """How many tensors the model takes. A subclassed one knows only once it has been called."""
     if inputs := getattr(model, "inputs", None):
         return len(inputs)
@@ -51,12 +51,12 @@ def _count_tensors(shapes: Any) -> int:
     return sum(map(_count_tensors, parts)) if any(part is not None for part in parts) else 1
 
 
-def keras_mask(outputs: Tensor) -> Tensor | None:
+def output_mask(outputs: Tensor) -> Tensor | None:
     """Which positions of a model's output are not padding, if a layer has said so."""
     return getattr(outputs, "_keras_mask", None)
 
 
-def keras_compiled(model: Model) -> dict[str, Any]:
+def compile_settings(model: Model) -> dict[str, Any]:
     """The losses, metrics and their weights that `compile` was given, by argument."""
     keepers = ("_compile_loss", "_compile_metrics")
     if not hasattr(model, keepers[0]):
@@ -71,12 +71,12 @@ def keras_compiled(model: Model) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value}
 
 
-def keras_tracked_metrics(model: Model) -> list[str]:
+def tracked_metrics(model: Model) -> list[str]:
     """The names of the metrics that layers update themselves."""
-    return [each.name for layer in keras_layers(model) for each in getattr(layer, "_metrics", ())]
+    return [each.name for layer in layers(model) for each in getattr(layer, "_metrics", ())]
 
 
-def keras_weights(model: Model) -> dict[str, Variable]:
+def weights(model: Model) -> dict[str, Variable]:
     """Each variable by its place, such as `2.0.kernel`: names of layers change with each build.
 
     A number is a layer's place among those of its siblings that have weights.
@@ -107,12 +107,12 @@ def _walk(layer: Model, prefix: str) -> Iterator[tuple[str, Variable]]:
         yield from _walk(sublayer, f"{prefix}{place}.")
 
 
-def keras_flags(model: Model) -> dict[str, bool]:
+def flags(model: Model) -> dict[str, bool]:
     """For `Weights.flags`: whether each layer that has weights, and each weight, is trainable."""
     return {key: bool(x.trainable or not free) for key, x, free in _switches(model, "")}
 
 
-def keras_set_flags(model: Model, flags: Mapping[str, bool]) -> None:
+def set_flags(model: Model, flags: Mapping[str, bool]) -> None:
     """For `Weights.set_flags`."""
     for key, owner, free in _switches(model, ""):  # A layer comes first, and sets all inside it.
         if free and owner.trainable != flags[key]:
@@ -134,32 +134,32 @@ def _weighted_sublayers(layer: Model) -> list[Model]:
     return [sublayer for sublayer in sublayers if sublayer.weights]
 
 
-def keras_layers(model: Model) -> list[Model]:
+def layers(model: Model) -> list[Model]:
     """The model and every layer inside it."""
     return list(model._flatten_layers())
 
 
-def keras_batch_norms(model: Model) -> list[str]:
+def batch_norms(model: Model) -> list[str]:
     """For `Weights.batch_norms`. One that is frozen uses its moving statistics."""
-    return [x.name for x in keras_layers(model) if hasattr(x, "moving_mean") and x.trainable]
+    return [x.name for x in layers(model) if hasattr(x, "moving_mean") and x.trainable]
 
 
-def keras_constants(model: Model) -> list[Tensor]:
+def constants(model: Model) -> list[Tensor]:
     """The copies of its weights with which each `Normalization` layer computes."""
     return [each for layer in _normalizations(model) for each in (layer.mean, layer.variance)]
 
 
-def keras_derive_constants(model: Model) -> None:
-    """Call after assigning weights, since `keras_constants` do not follow by themselves."""
+def derive_constants(model: Model) -> None:
+    """Call after assigning weights, since `constants` do not follow by themselves."""
     for layer in _normalizations(model):
         layer.finalize_state()
 
 
 def _normalizations(model: Model) -> list[Model]:
-    return [layer for layer in keras_layers(model) if hasattr(layer, "adapt_mean")]
+    return [layer for layer in layers(model) if hasattr(layer, "adapt_mean")]
 
 
-def keras_generators(model: Model) -> dict[str, RandomSource]:
+def generators(model: Model) -> dict[str, RandomSource]:
     """The seed state that Keras 3 keeps in each layer that draws, such as Dropout."""
     states = [variable for variable in model.variables if "seed_generator_state" in variable.name]
     return {

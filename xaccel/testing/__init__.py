@@ -7,7 +7,7 @@
     test_conformance = conformance_tests("torch-acme", simulate=True)
 """
 
-from xaccel.testing.for_pytest import conformance_tests
 from xaccel.testing.kit import Kit
+from xaccel.testing.suite import conformance_tests
 
 __all__ = ["Kit", "conformance_tests"]

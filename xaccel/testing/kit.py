@@ -61,17 +61,13 @@ class Kit(ABC):
     def sum(self, tensor: Tensor, axis: int | None = None) -> Tensor:
         """The sum, in float32 for floats and in int64 for whole numbers."""
 
-    @abstractmethod
     def rows(self, tensor: Tensor) -> Tensor:
         """The length of the first axis, in a form that a step can use as a count."""
+        return len(tensor)
 
     @abstractmethod
     def values(self, model: Model) -> list[Array]:
         """NumPy copies of the trainable weights, laid out as `linear` and `embedding` take them."""
-
-    @abstractmethod
-    def prepare(self, model: Model) -> Model:
-        """The model as one's own loop calls it."""
 
     @abstractmethod
     def own_step(
@@ -87,10 +83,14 @@ class Kit(ABC):
     def own_sgd(self, model: Model, lr: float) -> Optimizer:
         """Plain SGD, as a user of the framework builds it."""
 
-    @abstractmethod
     def own_loader(self, arrays: tuple[Any, ...], batch_size: int) -> Iterable[Batch]:
-        """The framework's own loader over `arrays`, in order, knowing nothing of ranks."""
+        """The framework's own loader over `arrays`, in order, knowing nothing of ranks.
 
-    @abstractmethod
+        For a framework that has none, it is a list of batches.
+        """
+        starts = range(0, len(arrays[0]), batch_size)
+        return [tuple(array[start : start + batch_size] for array in arrays) for start in starts]
+
     def is_on_device(self, value: Any) -> bool:
         """Whether `value` is a tensor that a step on this backend can use as it is."""
+        return self.backend.is_tensor(value)

@@ -24,8 +24,7 @@ AREAS = (
     "processes",
     "gather",
     "ema",
-    "profiler",
-    "records",
+    "diagnostics",
     "sharding",
 )
 _Function = TypeVar("_Function", bound=Callable[[Kit], None])

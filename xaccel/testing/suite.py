@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import subprocess
 import sys
@@ -26,7 +27,7 @@ Selection = Mapping[int, Sequence[Check]]
 
 @dataclass(frozen=True)
 class Description:
-    """What describe.py finds out about the backend."""
+    """What a child process finds out about the backend."""
 
     name: str
     versions: dict[str, str]
@@ -127,7 +128,7 @@ def _reason_to_skip(
 
 def _describe(launch: list[str], folder: Path) -> Description:
     result = folder / "backend.json"
-    _, output = _call([*launch, "-m", "xaccel.testing.describe", str(result)])
+    _, output = _call([*launch, "-m", "xaccel.testing", str(folder), "--describe", result.name])
     if not result.exists():
         cause = output.strip().removeprefix("xaccel run: ")
         cause = cause.replace(
@@ -206,3 +207,33 @@ def table(outcomes: Sequence[Outcome]) -> str:
         if found:
             lines.append(f"{area:<12}" + "".join(f"{found.count(s):>9}" for s in STATUSES))
     return "\n".join(lines)
+
+
+def conformance_tests(name: str, *, simulate: bool = False) -> Callable[..., None]:
+    """A pytest test for each check on the backend `name`. Assign it to a name like `test_...`."""
+    import pytest
+
+    selection = select()
+
+    @functools.cache
+    def outcomes() -> dict[tuple[str, int], Outcome] | BackendUnavailableError:
+        try:
+            report = run(name, simulate, selection)
+        except BackendUnavailableError as error:
+            return error
+        return {(each.check, each.processes): each for each in report.outcomes}
+
+    cases = [(check.id, n) for n in sorted(selection) for check in selection[n]]
+
+    @pytest.mark.parametrize(("check", "processes"), cases)
+    def test(check: str, processes: int) -> None:
+        found = outcomes()
+        if isinstance(found, BackendUnavailableError):
+            pytest.fail(str(found), pytrace=False)
+        outcome = found[check, processes]
+        if outcome.status == "skipped":
+            pytest.skip(outcome.detail)
+        if outcome.status != "passed":
+            pytest.fail(outcome.detail, pytrace=False)
+
+    return test

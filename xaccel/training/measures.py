@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from xaccel.contract.arithmetic import Arithmetic, Probabilities
+from xaccel.contract.arithmetic import IGNORED, Arithmetic, Probabilities
 from xaccel.contract.metrics import MetricValue, Observation, is_scalar, read_metric
 from xaccel.contract.types import Measure, Tensor, Tree
 from xaccel.errors import ConfigError, DataError
-from xaccel.keras.layout import keras_mask
+from xaccel.keras.layout import output_mask
 
-_IGNORED = -100
 _Shape = tuple[Any, ...]  # None is a length that is not yet known.
 
 
@@ -108,7 +107,7 @@ class Measures:
             return arithmetic.accuracy(logits, targets)
         if weights is None:
             return arithmetic.cross_entropy(logits, targets)
-        return self._mean(arithmetic.unreduced(name, logits, targets), weights, targets != _IGNORED)
+        return self._mean(arithmetic.unreduced(name, logits, targets), weights, targets != IGNORED)
 
     def _mean(self, values: Tensor, weights: Tensor | None, mask: Tensor | None) -> MetricValue:
         if weights is None and mask is None:
@@ -123,7 +122,7 @@ class Measures:
         return self._arithmetic.weighted_mean(values, weights, mask)
 
     def _mask(self, values: Tree) -> Tensor | None:
-        mask = keras_mask(values) if self._keras else None
+        mask = output_mask(values) if self._keras else None
         if mask is None:
             return None
         shape = tuple(values.shape)

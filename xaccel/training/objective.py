@@ -11,8 +11,8 @@ from xaccel.contract.arithmetic import Arithmetic, Probabilities
 from xaccel.contract.metrics import Mean, Metrics, read_step
 from xaccel.contract.types import Batch, Model, Step, Tensor, Tree
 from xaccel.errors import ConfigError, DataError
-from xaccel.keras import conventions as keras_conventions
-from xaccel.keras.layout import is_keras
+from xaccel.keras import conventions as keras
+from xaccel.keras import is_keras
 from xaccel.training import output_losses
 from xaccel.training.measures import Measures, Output
 from xaccel.training.recipe import Recipe
@@ -36,24 +36,22 @@ class Objective:
         self._input_count: int | None = None
         self._accumulates = recipe.accumulate > 1 or bool(recipe.ranks and recipe.ranks.size > 1)
         self._measures = Measures(arithmetic, is_keras(model), self._notice)
-        self._keras: keras_conventions.KerasBatches | None = None
+        self._keras: keras.KerasBatches | None = None
         self._needs_activations = self._expects_probabilities = False
         named = self._loss == "cross_entropy" and all(
             m == "accuracy" for m in self._metrics.values()
         )
         self._classifies = named and not (is_keras(model) or self._stateful)
         if is_keras(model):
-            self._keras = keras_conventions.KerasBatches(model, self._notice)
+            self._keras = keras.KerasBatches(model, self._notice)
             losses = self._loss.values() if isinstance(self._loss, Mapping) else [self._loss]
             measures = [*losses, *self._metrics.values()]
             self._needs_activations = any(how in _TAKE_LOGITS for how in measures)
             self._expects_probabilities = self._loss in _TAKE_LOGITS and (
-                keras_conventions.compiled_for_probabilities(model)
+                keras.compiled_for_probabilities(model)
             )
             uses = {"trains": bool(recipe.optimizers), "has_step": recipe.step is not None}
-            for message in keras_conventions.unused_features(
-                model, self._loss, self._metrics, **uses
-            ):
+            for message in keras.unused_features(model, self._loss, self._metrics, **uses):
                 self._notice(message)
 
     def __call__(self, batch: Batch, rows: Tensor, training: bool) -> Metrics:
@@ -94,7 +92,7 @@ class Objective:
         else:
             metrics = {"loss": self._measures.measure("loss", self._loss, whole, rows)}
         if self._keras:
-            metrics["loss"] = self._arithmetic.regularise(self._model, metrics["loss"])
+            metrics["loss"] = keras.with_penalties(self._arithmetic, self._model, metrics["loss"])
         for name, metric in self._metrics.items():
             output = parts.get(name, whole) if isinstance(metric, str) else whole
             metrics[name] = self._measures.measure(name, metric, output, rows)
@@ -108,7 +106,7 @@ class Objective:
             bound = bind_step(step, self._model)
             return lambda batch: bound(batch, False)
         if self._keras:
-            for message in keras_conventions.unused_methods(self._model, ["predict_step"]):
+            for message in keras.unused_methods(self._model, ["predict_step"]):
                 self._notice(message)
         return self._predict
 
@@ -135,6 +133,8 @@ class Objective:
         if not self._needs_activations:
             return self._arithmetic.forward(self._model, inputs, training), []
         outputs, found = self._arithmetic.forward_with_activations(self._model, inputs, training)
+        if found is None:
+            found = keras.marked_probabilities(outputs)
         if self._expects_probabilities and not any(found):
             self._notice(
                 "model.compile was given a loss that takes probabilities, but the model does not "
@@ -155,10 +155,8 @@ class Objective:
         return Output(values, targets, weights, _lookup(found, values), whole.loss[name])
 
     def _named(self, what: str, parts: Tree, name: str) -> Tree:
-        if self._keras and not isinstance(parts, Mapping):  # Keras names a list by its last layers.
-            names = getattr(self._model, "output_names", None) or ()
-            listed = parts if isinstance(parts, (tuple, list)) else [parts]
-            parts = dict(zip(names, listed)) if len(names) == len(listed) else parts
+        if self._keras:
+            parts = keras.named_outputs(self._model, parts)
         if not isinstance(parts, Mapping) or name not in parts:
             have = list(parts) if isinstance(parts, Mapping) else f"a {type(parts).__name__}"
             raise DataError(
@@ -176,7 +174,8 @@ class Objective:
         metrics = output_losses.add_losses(self._arithmetic, losses, with_shares=with_shares)
         if self._keras:
             nothing = Mean(0.0, metrics["loss"][-1])
-            output_losses.add_penalties(metrics, self._arithmetic.regularise(self._model, nothing))
+            penalties = keras.with_penalties(self._arithmetic, self._model, nothing)
+            output_losses.add_penalties(metrics, penalties)
         return metrics
 
     def _notice(self, message: str) -> None:

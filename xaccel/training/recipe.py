@@ -12,7 +12,7 @@ from xaccel.contract.types import Loss, Measure, Model, Optimizer, Step
 from xaccel.distributed.ranks import Ranks
 from xaccel.errors import ConfigError
 from xaccel.hooks import BackendHooks
-from xaccel.keras.layout import is_keras, keras_compiled
+from xaccel.keras.layout import compile_settings, is_keras
 from xaccel.optim.factory import as_list
 from xaccel.optim.scaler import LossScaler
 from xaccel.training.metric_adapters import Metric, is_stateful
@@ -162,7 +162,7 @@ def _check_objective(
     if step is not None and loss is not None:
         raise ConfigError("Give the runner loss or step, not both.")
     if step is None and loss is None and (trains or metrics):
-        compiled = is_keras(model) and keras_compiled(model)
+        compiled = is_keras(model) and compile_settings(model)
         raise ConfigError(
             f"Give the runner a step, or a loss: a function, {', '.join(LOSSES)}."
             + (" It does not use what model.compile was given." if compiled else "")

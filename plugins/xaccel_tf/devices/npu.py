@@ -20,7 +20,7 @@ from xaccel.plugin import (
     Settings,
     Tensor,
     Variable,
-    flag,
+    arguments,
     free_endpoint,
     host_ranks,
 )
@@ -121,7 +121,7 @@ def _open(cluster: Cluster, precision: str, options: Settings) -> None:
             "npu_device.open(), and pass its settings as get_backend(options=...)."
         )
     options = dict(options)
-    vendor_dropout = flag("vendor_dropout", options.pop("vendor_dropout", False))
+    vendor_dropout = arguments.flag("vendor_dropout", options.pop("vendor_dropout", False))
     _set_options(precision, options)
     if cluster.world_size > 1:
         _describe_cluster(cluster)

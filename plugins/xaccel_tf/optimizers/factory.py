@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import tensorflow as tf
 
 from xaccel import ConfigError, OptimizerFactory
-from xaccel.plugin import Group, OptimizerState, Variable, is_keras, wrong_framework
+from xaccel.plugin import Group, OptimizerState, Variable, keras, wrong_framework
 from xaccel_tf.optimizers import keras_optimizer
 from xaccel_tf.optimizers.optimizer import Optimizer, Stepper
 from xaccel_tf.weights import ModelWeights, as_variable, is_model, trainable
@@ -46,7 +46,7 @@ class TensorFlowOptimizers(OptimizerFactory):
         if as_variable(params) is not None:
             self._require_alive([as_variable(params)])
             return [as_variable(params)]
-        if is_keras(params) or hasattr(params, "parameters"):
+        if keras.is_keras(params) or hasattr(params, "parameters"):
             raise wrong_framework("tensorflow", params)
         ordered = isinstance(params, Iterable) and not isinstance(params, (str, set, Mapping))
         if not ordered or tf.is_tensor(params) or hasattr(params, "shape"):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from xaccel import DataError, Mean
-from xaccel.plugin import Arithmetic, Average, Batch, Model, Probabilities, Tensor, is_keras, tree
+from xaccel.plugin import Arithmetic, Average, Batch, Model, Probabilities, Tensor, keras, tree
 from xaccel_tf.internals import autographed, inner_result
 
 _IGNORED = -100
@@ -40,7 +40,7 @@ _DEPTH = 24
 class TensorFlowArithmetic(Arithmetic):
     def forward(self, model: Model, inputs: Sequence[Tensor], training: bool) -> Batch:
         call = autographed(model.__call__)
-        if is_keras(model):
+        if keras.is_keras(model):
             return call(inputs[0] if len(inputs) == 1 else list(inputs), training=training)
         if "training" in inspect.signature(model.__call__).parameters:
             return call(*inputs, training=training)
@@ -100,7 +100,7 @@ class TensorFlowArithmetic(Arithmetic):
 
     def forward_with_activations(
         self, model: Model, inputs: Sequence[Tensor], training: bool
-    ) -> tuple[Batch, list[Probabilities | None]]:
+    ) -> tuple[Batch, list[Probabilities | None] | None]:
         if tf.executing_eagerly():  # There is no graph to look at.
             return super().forward_with_activations(model, inputs, training)
         outputs = self.forward(model, inputs, training)

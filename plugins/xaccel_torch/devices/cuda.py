@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import torch
 
-from xaccel.plugin import Request, flag
+from xaccel.plugin import Request, arguments
 from xaccel_torch.backend import TorchBackend
 from xaccel_torch.devices.process_options import ProcessOptions
 from xaccel_torch.optimizers.factory import TorchOptimizers
@@ -45,7 +45,7 @@ class CudaBackend(TorchBackend):
 
         options = ProcessOptions(request, _PROCESS_OPTIONS)
         super().__init__(request)
-        flag("cuda_graphs", self.options["cuda_graphs"])
+        arguments.flag("cuda_graphs", self.options["cuda_graphs"])
         self.options.update(options.set_once(set_options))
 
     def has_native_bf16(self) -> bool:

@@ -10,7 +10,7 @@ import torch
 import torch_npu
 
 import xaccel
-from xaccel.plugin import DeviceProfiler, Request, choice
+from xaccel.plugin import DeviceProfiler, Request, arguments
 from xaccel_torch import probes
 from xaccel_torch.backend import TorchBackend
 from xaccel_torch.devices.npu_profiler import NpuProfiler
@@ -67,7 +67,7 @@ class NpuBackend(TorchBackend):
             self._explain_compiler(request.options["compiler"])
 
     def detect_capabilities(self) -> xaccel.Capabilities:
-        compiler = choice("compiler", self.options["compiler"], _COMPILERS)
+        compiler = arguments.choice("compiler", self.options["compiler"], _COMPILERS)
         self.compiler = compiler if probes.has_npu_compiler(compiler) else None
         # Ask, rather than go by the chip: INF_NAN_MODE_FORCE_DISABLE makes a 910B saturate.
         saturates = not torch_npu.npu.utils.is_support_inf_nan()

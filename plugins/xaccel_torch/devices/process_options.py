@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import xaccel
-from xaccel.plugin import Request, flag
+from xaccel.plugin import Request, arguments
 
 _in_force: dict[str, bool] = {}
 
@@ -18,7 +18,11 @@ class ProcessOptions:
     """
 
     def __init__(self, request: Request, defaults: Mapping[str, bool]) -> None:
-        given = {key: flag(key, request.options[key]) for key in defaults if key in request.options}
+        given = {
+            key: arguments.flag(key, request.options[key])
+            for key in defaults
+            if key in request.options
+        }
         for key, value in given.items():
             if _in_force.get(key, value) != value:
                 raise xaccel.ConfigError(

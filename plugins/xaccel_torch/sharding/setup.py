@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import xaccel
-from xaccel.plugin import Ranks, flag, is_keras, path, whole, wrong_framework
+from xaccel.plugin import Ranks, arguments, keras, wrong_framework
 from xaccel_torch import internals, shards
 from xaccel_torch.device import TorchDevice
 from xaccel_torch.distributed.groups import Groups
@@ -53,8 +53,8 @@ def shard(
     branches: bool,
 ) -> None:
     with host.ranks.failing_together(xaccel.ConfigError):
-        source = None if weights is None else path("weights", weights)
-        _check(host, model, whole("replicas", replicas))
+        source = None if weights is None else arguments.path("weights", weights)
+        _check(host, model, arguments.whole("replicas", replicas))
         module = getattr(torch, host.device.type)
         if recompute and host.device.type != "cpu" and not hasattr(module, "device"):
             raise xaccel.ConfigError(
@@ -62,7 +62,12 @@ def shard(
                 "to recompute with the same random state. Leave out recompute."
             )
         chosen = unit_choice.choose(model, units)
-        options = replicas, flag("recompute", recompute), flag("branches", branches), source is None
+        options = (
+            replicas,
+            arguments.flag("recompute", recompute),
+            arguments.flag("branches", branches),
+            source is None,
+        )
     _require_alike(host.ranks, model, [*chosen, *options])
     layout = (
         _layout(host.groups, host.device.type, replicas) if host.ranks.size > replicas else None
@@ -136,7 +141,7 @@ def _layout(groups: Groups, device_type: str, replicas: int) -> Layout:
 def _check(host: TorchDevice, model: nn.Module, replicas: int) -> None:
     if not isinstance(model, nn.Module):
         raise wrong_framework("torch", model)
-    if is_keras(model):
+    if keras.is_keras(model):
         raise xaccel.ConfigError("A Keras model cannot be sharded. Train it whole.")
     if (
         isinstance(model, nn.parallel.DistributedDataParallel)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from xaccel import DataError, Mean
-from xaccel.plugin import Arithmetic, Average, Batch, MetricValue, Model, Probabilities, is_keras
+from xaccel.plugin import Arithmetic, Average, Batch, MetricValue, Model, Probabilities, keras
 from xaccel_torch import internals
 from xaccel_torch.training.activations import LastActivations
 
@@ -40,7 +40,7 @@ _ELEMENTWISE: dict[str, Any] = {
 
 class TorchArithmetic(Arithmetic):
     def __init__(self, model: Model) -> None:
-        self._keras = is_keras(model)
+        self._keras = keras.is_keras(model)
         self._activations = LastActivations()
 
     def forward(self, model: Model, inputs: Sequence[Any], training: bool) -> Batch:

@@ -17,7 +17,7 @@ from xaccel.testing.problems import Noisy, Regression, column, descend, global_b
 from xaccel.testing.registry import check
 
 
-class _Tally(xaccel.Callback):
+class _UpdateCounter(xaccel.Callback):
     def __init__(self) -> None:
         self.count = 0
 
@@ -31,7 +31,7 @@ class _Tally(xaccel.Callback):
         self.count = state["count"]
 
 
-def _everything(kit: Kit, seed: int, tally: _Tally) -> xaccel.EpochRunner:
+def _everything(kit: Kit, seed: int, counter: _UpdateCounter) -> xaccel.EpochRunner:
     """A run with every kind of state: dropout, statistics, moments, a schedule and a scale."""
     kit.backend.seed(seed)
     first, last = (kit.linear(np.random.randn(*s).astype(np.float32)) for s in ((3, 8), (8, 2)))
@@ -44,7 +44,7 @@ def _everything(kit: Kit, seed: int, tally: _Tally) -> xaccel.EpochRunner:
         metrics=["mae"],
         scaler=kit.backend.loss_scaler(4, growth_interval=3),
         accumulate=2,
-        callbacks=[tally],
+        callbacks=[counter],
         progress=False,
     )
 
@@ -57,13 +57,16 @@ def _without_timings(result: xaccel.EpochResult | None) -> Any:
 @check(together=True)
 def a_resumed_run_is_identical_to_an_unbroken_one(kit: Kit) -> None:
     def run(seed: int, workers: int, updates: int, folder: str) -> Any:
-        runner, size = _everything(kit, seed, tally := _Tally()), 20 * kit.backend.world_size
+        runner, size = (
+            _everything(kit, seed, counter := _UpdateCounter()),
+            20 * kit.backend.world_size,
+        )
         train = kit.backend.loader(Noisy(size), batch_size=4, shuffle=True, seed=3, workers=workers)
         valid = kit.backend.loader(Noisy(7), batch_size=4, seed=3)
         checkpoints = xaccel.Checkpoints(kit.folder / folder, every=2)
         history = runner.fit(train, valid, updates=updates, checkpoints=checkpoints)
         state = runner.scaler and runner.scaler.state_dict()
-        return kit.values(runner.model), list(map(_without_timings, history)), state, tally.count
+        return kit.values(runner.model), list(map(_without_timings, history)), state, counter.count
 
     unbroken = run(0, 0, 8, "unbroken")
     for seed, updates in enumerate((1, 3, 5)):  # Mid-epoch, at an epoch's end, and in the next.
@@ -87,7 +90,7 @@ def a_run_continues_on_another_process_count(kit: Kit) -> None:
 
 
 @check()
-def another_batch_size_continues_from_the_same_sample_with_a_notice(kit: Kit) -> None:
+def another_batch_size_continues_from_the_same_sample_with_a_warning(kit: Kit) -> None:
     problem, order = Regression(20), global_batches(kit, 20, 20)[0]
     runner = problem.runner(kit)
     runner.train_epoch(kit.backend.loader(problem.data, batch_size=4, shuffle=True), max_updates=2)
@@ -96,7 +99,7 @@ def another_batch_size_continues_from_the_same_sample_with_a_notice(kit: Kit) ->
     runner.load(kit.folder / "saved")
     with notices() as said:
         runner.train_epoch(kit.backend.loader(problem.data, batch_size=7, shuffle=True))
-    expect(len(said) == 1 and "sample 8" in said[0], f"one notice, not {said}")
+    expect(len(said) == 1 and "sample 8" in said[0], f"one warning, not {said}")
     close(kit.values(runner.model), problem.solve(np.split(order, [4, 8, 15])))
 
 
@@ -120,7 +123,7 @@ def the_frameworks_own_loader_is_skipped_to_its_place(kit: Kit) -> None:
     runner = problem.runner(kit)
     with notices() as said:
         runner.fit(kit.own_loader(problem.data, 4), epochs=1, checkpoints=checkpoints)
-    expect(len(said) == 1 and "skipped" in said[0], f"one notice, not {said}")
+    expect(len(said) == 1 and "skipped" in said[0], f"one warning, not {said}")
     close(kit.values(runner.model), problem.solve(np.arange(12).reshape(3, 4)))
 
 
@@ -151,16 +154,16 @@ def every_optimizers_state_survives(kit: Kit) -> None:
 
 @check()
 def a_different_model_or_optimizer_is_refused_and_nothing_changes(kit: Kit) -> None:
-    saved = descend(kit, start=5, callbacks=[_Tally()])
+    saved = descend(kit, start=5, callbacks=[_UpdateCounter()])
     saved.train_epoch([column(1)])
     saved.save(kit.folder / "saved")
     for start, name, what in ((column(1, 2), "sgd", "model"), (column(1), "adam", "optimizer")):
-        model, tally = kit.linear(start), _Tally()
+        model, counter = kit.linear(start), _UpdateCounter()
         optimizer = kit.backend.optimizers.create(name, model, lr=1)
-        runner = kit.backend.runner(model, optimizer, loss="mse", callbacks=[tally])
+        runner = kit.backend.runner(model, optimizer, loss="mse", callbacks=[counter])
         with raises(xaccel.CheckpointError, f"different {what}"):
             runner.load(kit.folder / "saved")
-        equal((kit.values(model), runner.updates, tally.count), ([start], 0, 0))
+        equal((kit.values(model), runner.updates, counter.count), ([start], 0, 0))
 
 
 @check()

@@ -91,7 +91,7 @@ def a_rank_may_miss_any_batch_of_a_step_that_gathers(kit: Kit) -> None:
 def ones_own_loop_gathers_with_the_gradient_of_one_process(kit: Kit) -> None:
     backend, model = kit.backend, kit.linear(_START)
     optimizer, scaler = backend.optimizers.create("sgd", model, lr=_LR), backend.loss_scaler()
-    prepared, batches = kit.prepare(model), _cut(np.arange(len(_X)), 5)
+    prepared, batches = kit.backend.prepare(model), _cut(np.arange(len(_X)), 5)
 
     def loss(batch: Batch, rows: int) -> Tensor:
         return _contrast(kit, prepared, batch).total * (backend.world_size / rows)
@@ -104,7 +104,7 @@ def ones_own_loop_gathers_with_the_gradient_of_one_process(kit: Kit) -> None:
 @check("needs_gradient", together=True)
 def gather_warns_once_that_it_cuts_a_graph(kit: Kit) -> None:
     backend, model = kit.backend, kit.linear(column(1))
-    optimizer, prepared = backend.optimizers.create("sgd", model, lr=1), kit.prepare(model)
+    optimizer, prepared = backend.optimizers.create("sgd", model, lr=1), kit.backend.prepare(model)
     x, everyone = backend.to_device(column(backend.rank)), np.arange(backend.world_size)
 
     def loss() -> Tensor:
@@ -129,7 +129,7 @@ def gather_warns_once_that_it_cuts_a_graph(kit: Kit) -> None:
 def no_sync_keeps_a_gradient_on_its_rank(kit: Kit) -> None:
     backend, model = kit.backend, kit.linear(column(0))
     optimizer, scaler = backend.optimizers.create("sgd", model, lr=1), backend.loss_scaler()
-    prepared, x = kit.prepare(model), backend.to_device(column(backend.rank + 1))
+    prepared, x = kit.backend.prepare(model), backend.to_device(column(backend.rank + 1))
     with backend.no_sync(prepared):
         kit.own_step(scaler, optimizer, lambda: kit.sum(kit.call(prepared, x, True)))
     close(kit.values(model), -(backend.rank + 1))

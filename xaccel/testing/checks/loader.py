@@ -112,13 +112,13 @@ def state_counts_batches_consumed_and_reads_no_skipped_sample(kit: Kit) -> None:
 
 
 @check()
-def a_stream_without_state_is_skipped_with_a_notice(kit: Kit) -> None:
+def a_stream_without_state_is_skipped_with_a_warning(kit: Kit) -> None:
     first, second = (kit.backend.loader(Stream(range(7)), batch_size=2) for _ in range(2))
     next(iter(first))
     second.load_state_dict(first.state_dict())
     with notices() as said:
         equal(_read(kit, second), [[2, 3], [4, 5], [6]])
-    expect(len(said) == 1 and "skipped" in said[0], f"one notice, not {said}")
+    expect(len(said) == 1 and "skipped" in said[0], f"one warning, not {said}")
 
 
 @check()

@@ -142,7 +142,7 @@ def set_epoch_moves_a_schedule_in_ones_own_loop(kit: Kit) -> None:
 
 
 @check()
-def an_optimizer_that_the_user_built_is_welcome(kit: Kit) -> None:
+def an_optimizer_that_the_user_built_is_accepted(kit: Kit) -> None:
     model = kit.linear(column(0))
     runner = kit.backend.runner(model, kit.own_sgd(model, 0.5), mean_output(kit), progress=False)
     runner.train_epoch([column(1, 3)])

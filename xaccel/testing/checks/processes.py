@@ -180,7 +180,10 @@ def augmentation_does_not_depend_on_the_process_count(kit: Kit) -> None:
 @check(together=True)
 def ones_own_loop_averages_over_the_ranks(kit: Kit) -> None:
     model, scaler = kit.linear(column(0)), kit.backend.loss_scaler(1024)
-    optimizer, called = kit.backend.optimizers.create("sgd", model, lr=1), kit.prepare(model)
+    optimizer, called = (
+        kit.backend.optimizers.create("sgd", model, lr=1),
+        kit.backend.prepare(model),
+    )
     for value, applied in ((np.inf if kit.backend.is_main else 1, False), (kit.backend.rank, True)):
         x = kit.backend.to_device(column(value))
 

@@ -42,7 +42,7 @@ def a_scalar_is_a_mean_over_the_rows_of_its_batch(kit: Kit) -> None:
 
 
 @check()
-def a_short_last_window_is_a_whole_update(kit: Kit) -> None:
+def a_last_update_with_fewer_micro_batches_is_applied(kit: Kit) -> None:
     for batches in ([column(1)] * 6, Stream([column(1)] * 6)):
         runner = descend(kit, accumulate=4)
         equal(runner.train_epoch(batches).updates, 2)
@@ -93,7 +93,7 @@ def a_count_of_zero_adds_nothing_even_when_its_total_is_nan(kit: Kit) -> None:
 
 
 @check()
-def clipping_acts_on_the_whole_windows_gradient(kit: Kit) -> None:
+def clipping_acts_on_the_whole_updates_gradient(kit: Kit) -> None:
     runner = descend(kit, accumulate=2, clip_norm=1.5)
     runner.train_epoch([column(9), column(-7), column(9), column(-1)])
     close(weight(kit, runner), -1 - 1.5)
@@ -191,7 +191,7 @@ def predict_keeps_dataset_order(kit: Kit) -> None:
 
 
 @check()
-def the_frameworks_own_loader_is_welcome(kit: Kit) -> None:
+def the_frameworks_own_loader_is_accepted(kit: Kit) -> None:
     problem = Regression(10)
     runner = problem.runner(kit)
     runner.fit(kit.own_loader(problem.data, 4), epochs=2)
@@ -213,7 +213,7 @@ def faults_in_a_step_or_its_data_are_reported(kit: Kit) -> None:
 
 
 @check()
-def a_window_that_an_error_cut_short_is_done_again_whole(kit: Kit) -> None:
+def an_update_that_an_error_interrupted_is_repeated_whole(kit: Kit) -> None:
     class Flaky:
         failed = False
 
@@ -230,11 +230,3 @@ def a_window_that_an_error_cut_short_is_done_again_whole(kit: Kit) -> None:
     result = runner.train_epoch(batches)
     expect(result.complete and result.samples == 4, f"a whole epoch, not {result}")
     close(weight(kit, runner), -2 - 6)
-
-
-@check("find_culprit")
-def a_run_that_diverges_says_where_the_nan_began(kit: Kit) -> None:
-    runner = descend(kit, start=1, scaler=kit.backend.loss_scaler(1, max_skips=1))
-    with raises(xaccel.DivergedError, "On the last batch, .* in the forward pass"):
-        runner.train_epoch([column(math.nan)])
-    equal(weight(kit, runner), 1)

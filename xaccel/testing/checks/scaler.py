@@ -120,7 +120,7 @@ def a_static_scale_gives_the_unscaled_weights(kit: Kit) -> None:
 
 
 @check()
-def a_static_scale_still_skips_and_a_skip_stays_out_of_the_figures(kit: Kit) -> None:
+def a_static_scale_still_skips_and_a_skip_stays_out_of_the_loss(kit: Kit) -> None:
     scaler = kit.backend.loss_scaler(64, dynamic=False)
     halving = schedules.Schedule(lambda t: 0.5**t, per="update")
     runner = descend(kit, start=4, scaler=scaler, accumulate=2, schedule=halving)
