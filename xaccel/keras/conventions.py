@@ -91,10 +91,12 @@ def named_outputs(model: Model, parts: Tree) -> Tree:
     return dict(zip(names, listed))
 
 
-def marked_probabilities(outputs: Tree) -> list[Probabilities | None]:
-    """For each leaf, whether Keras has marked it as coming out of a sigmoid or a softmax."""
-    marked = (hasattr(leaf, "_keras_logits") for leaf in tree.leaves(outputs))
-    return [Probabilities(None) if each else None for each in marked]
+def find_probabilities(model: Model, outputs: Tree) -> list[Probabilities | None]:
+    """For each leaf, whether Keras shows that it came out of a sigmoid or a softmax."""
+    found = [hasattr(leaf, "_keras_logits") for leaf in tree.leaves(outputs)]
+    if found == [False]:  # Keras cannot mark every framework's tensors, such as JAX's tracers.
+        found = [layout.last_activation(model) in ("sigmoid", "softmax")]
+    return [Probabilities(None) if each else None for each in found]
 
 
 def with_penalties(arithmetic: Arithmetic, model: Model, loss: MetricValue) -> MetricValue:

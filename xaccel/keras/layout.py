@@ -56,6 +56,19 @@ def output_mask(outputs: Tensor) -> Tensor | None:
     return getattr(outputs, "_keras_mask", None)
 
 
+def last_activation(model: Model) -> str | None:
+    """The name of the activation that a Sequential or functional model of one output ends in."""
+    outputs = getattr(model, "outputs", None) or ()
+    if len(outputs) != 1:
+        return None
+    layer = outputs[0]._keras_history[0]
+    if extends_keras(layer, "Softmax"):
+        return "softmax"
+    if extends_keras(layer, "Dense", "Activation", "Conv", "BaseConv"):
+        return getattr(layer.activation, "__name__", None)
+    return last_activation(layer)
+
+
 def compile_settings(model: Model) -> dict[str, Any]:
     """The losses, metrics and their weights that `compile` was given, by argument."""
     keepers = ("_compile_loss", "_compile_metrics")

@@ -134,7 +134,7 @@ class Objective:
             return self._arithmetic.forward(self._model, inputs, training), []
         outputs, found = self._arithmetic.forward_with_activations(self._model, inputs, training)
         if found is None:
-            found = keras.marked_probabilities(outputs)
+            found = keras.find_probabilities(self._model, outputs)
         if self._expects_probabilities and not any(found):
             self._notice(
                 "model.compile was given a loss that takes probabilities, but the model does not "
