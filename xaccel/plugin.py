@@ -41,6 +41,7 @@ from xaccel.distributed.connections import TcpTransport, free_endpoint, host_ran
 from xaccel.distributed.hangs.watch import collective_timeout, watch_worker
 from xaccel.distributed.ranks import Ranks, Transport
 from xaccel.events import Observer
+from xaccel.heartbeat import beat as note_progress
 from xaccel.hooks import Request
 from xaccel.optim.clipping import clip_factor
 from xaccel.optim.factory import Group, OptimizerState

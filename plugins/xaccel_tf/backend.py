@@ -106,7 +106,6 @@ class TensorFlowBackend(TensorFlowDevice):
         self.split_random_streams(model)
         return model
 
-
     def gather(self, array: Tensor, *, grad: bool | None = None) -> Tensor:
         if not grad and tf.inside_function() and self.is_tensor(array):
             raise ConfigError(

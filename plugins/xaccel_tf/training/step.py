@@ -23,8 +23,7 @@ from xaccel.plugin import (
     Step,
     Tensor,
     Variable,
-    is_keras,
-    keras_layers,
+    keras,
     tree,
 )
 from xaccel_tf.device import TensorFlowDevice
@@ -138,7 +137,7 @@ def _direct_lookups(model: Model, tables: Collection[int]) -> Iterator[None]:
     Keras 3's reads the variable and then picks its rows. Once a variable has had a sparse update,
     TensorFlow copies it on every such read.
     """
-    layers = keras_layers(model) if tables and is_keras(model) else ()
+    layers = keras.layers(model) if tables and keras.is_keras(model) else ()
     chosen = [each for each in layers if _is_plain_embedding(each) and id(_table(each)) in tables]
     for layer in chosen:
         vars(layer)["call"] = functools.partial(_look_up, layer)

@@ -11,7 +11,8 @@ import numpy as np
 
 import xaccel
 from xaccel.callbacks import Profiler
-from xaccel.diagnostics import record, request
+from xaccel.contract import recording as request
+from xaccel.diagnostics import record
 from xaccel.testing.expectations import close, equal, expect, notices, raises
 from xaccel.testing.kit import Kit
 from xaccel.testing.problems import column, descend, weight
