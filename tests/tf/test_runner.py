@@ -5,7 +5,8 @@ import pytest
 import tensorflow as tf
 
 import xaccel
-from xaccel.diagnostics import record, request
+from xaccel.contract import recording as request
+from xaccel.diagnostics import record
 
 RANDOM = np.random.RandomState(0)
 DATA = RANDOM.randn(22, 3), RANDOM.randint(2, size=22)
