@@ -118,7 +118,7 @@ class Recorder(Observer):
             phase=phase,
             skipped=self._skipped,
             loss=self._loss(result.metrics),
-            batches=sorted(batch for each in ranks.share(data.batches) for batch in each),
+            batches=sorted(batch for each in host.mesh.data.share(data.batches) for batch in each),
             drew_random=ranks.any(drew_random)[0],
             batch_norms=weights.batch_norms(),
             data=data.over_ranks(host.mesh.data),

@@ -58,7 +58,7 @@ def output_mask(outputs: Tensor) -> Tensor | None:
 
 def last_activation(model: Model) -> str | None:
     """The name of the activation that a Sequential or functional model of one output ends in."""
-    outputs = getattr(model, "outputs", None) or ()
+    outputs: list[Tensor] = getattr(model, "outputs", None) or []
     if len(outputs) != 1:
         return None
     layer = outputs[0]._keras_history[0]

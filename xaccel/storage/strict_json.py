@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import reprlib
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -59,7 +59,7 @@ def expect(value: Any, schema: Any, what: str) -> Any:
     elif isinstance(schema, dict):
         fields = dict.fromkeys(value, schema[str]) if str in schema else schema
         for key, field in fields.items():
-            expect(value.get(key), field, f"{key[:200]!r} of {what}")
+            expect(cast(dict[str, Any], value).get(key), field, f"{key[:200]!r} of {what}")
     return value
 
 
