@@ -15,6 +15,7 @@ class Runner(Protocol):
     """What xaccel's own callbacks use of the `EpochRunner` that they are given. All is public."""
 
     backend: Any
+    logger: Any
     model: Model
     optimizers: list[Optimizer]
 

@@ -53,7 +53,9 @@ class TorchRunner(xaccel.EpochRunner):
             steps: Steps = ShardedSteps(device, weights, gradients, recipe, self._sharded)
         elif device.mesh.data.size > 1:
             key = frozenset(map(id, recipe.optimizers))
-            sync = self._replicated.setdefault(key, Replicated(device, recipe, overlap=True))
+            if key not in self._replicated:
+                self._replicated[key] = Replicated(device, recipe, overlap=True)
+            sync = self._replicated[key]
             gradients = Gradients(device, recipe, [sync])
             steps = ReplicatedSteps(device, weights, gradients, sync)
         else:

@@ -41,7 +41,7 @@ def test_a_fused_adamw_of_your_own_is_unscaled_and_skipped(backend):
         assert weight.item() == pytest.approx(expected)
 
 
-def test_an_overflow_before_the_window_costs_no_update(backend):
+def test_an_overflow_before_the_update_costs_no_update(backend):
     weight = nn.Parameter(torch.ones(1))
     optimizer, scaler = backend.optimizers.create("sgd", [weight], lr=1), backend.loss_scaler(2.0)
     torch.full((1,), 60000.0, device=backend.device).half() * 2
@@ -56,7 +56,7 @@ def test_an_infinity_in_float32_is_caught_though_it_raises_no_flag(backend):
     assert not scaler.step(optimizer)
 
 
-def test_an_overflow_in_a_windows_first_batch_skips_that_window_alone(backend):
+def test_an_overflow_in_an_updates_first_batch_skips_that_update_alone(backend):
     model = nn.Linear(1, 1, bias=False)
     nn.init.zeros_(model.weight)
     runner = backend.runner(

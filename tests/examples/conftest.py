@@ -30,7 +30,7 @@ for sys.argv in json.loads(sys.argv[1]):
 
 
 class Printed(str):
-    def figures(self, label):
+    def numbers(self, label):
         """Every number that follows `label`."""
         found = [float(number) for number in re.findall(rf"{label} (\d+\.?\d*)", self)]
         assert found, f"no {label} in: {self}"

@@ -1,4 +1,4 @@
-"""Each example learns, resumes if it says so, and gives the same figures in two processes."""
+"""Each example learns, resumes if it says so, and gives the same numbers in two processes."""
 
 import itertools
 import math
@@ -48,20 +48,20 @@ def picture(path):
 
 
 def test_digits_learns(run):
-    assert run("digits").figures("accuracy")[0] > 0.93
+    assert run("digits").numbers("accuracy")[0] > 0.93
 
 
 def test_dlrm_learns(run):
     printed = run("dlrm", "--rows", 8000, "--batch-size", 256, "--epochs", 1)
-    assert printed.figures("test loss")[0] < 0.8 * math.log(2)
-    assert printed.figures("test accuracy")[0] > 0.7
+    assert printed.numbers("test loss")[0] < 0.8 * math.log(2)
+    assert printed.numbers("test accuracy")[0] > 0.7
 
 
 def test_pronounce_learns_to_say_words_that_it_has_not_seen(run, dictionary):
     printed = run("pronounce", dictionary, *SMALL_TRANSFORMER, "--epochs", 3, *FP32)
-    first, *_, last = printed.figures("valid loss")
+    first, *_, last = printed.numbers("valid loss")
     assert last < first < math.log(39)  # A blind guess among the phonemes.
-    assert printed.figures("word accuracy")[0] > 0.2
+    assert printed.numbers("word accuracy")[0] > 0.2
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -72,9 +72,9 @@ def test_pronounce_learns_in_mixed_precision(run, backend, dictionary, tmp_path,
     few.write_bytes(b"\n".join(dictionary.read_bytes().splitlines()[:160]))
     options = ("--batch-size", 16, "--precision", precision)
     printed = run("pronounce", few, *SMALL_TRANSFORMER, *options)
-    first, last = printed.figures("train loss")
+    first, last = printed.numbers("train loss")
     assert last < 0.8 * first
-    assert printed.figures("valid loss")[-1] < first
+    assert printed.numbers("valid loss")[-1] < first
 
 
 def test_pronounce_reads_first_pronunciations_without_stress_or_comments(example, tmp_path):
@@ -98,9 +98,9 @@ def test_padding_does_not_change_a_words_loss(example, backend):
 def test_segment_learns_and_each_optimizer_follows_its_own_schedule(run):
     printed = run("segment", "--scenes", 800, "--stages", 2, 1, *FP32)
     poly = [0.2 * (1 - epoch / 3) ** 0.9 for epoch in range(3)]
-    assert printed.figures("rates") == pytest.approx(poly, abs=1e-4)
-    assert printed.figures("and") == [0.3, 0.3, 0.09]
-    assert printed.figures("mean IoU")[-1] > 0.4  # All background scores less than 1 / 11.
+    assert printed.numbers("rates") == pytest.approx(poly, abs=1e-4)
+    assert printed.numbers("and") == [0.3, 0.3, 0.09]
+    assert printed.numbers("mean IoU")[-1] > 0.4  # All background scores less than 1 / 11.
 
 
 def test_segments_mean_iou_is_scikit_learns(example, backend):
@@ -120,11 +120,11 @@ def test_segments_mean_iou_is_scikit_learns(example, backend):
 @pytest.mark.parametrize("update", [23, 30], ids=["after an epoch's last batch", "mid-epoch"])
 def test_own_loop_learns_and_resumes_to_the_unbroken_runs_weights(run, tmp_path, update):
     unbroken = run("own_loop", "--epochs", 3, "--checkpoint", tmp_path / "unbroken")
-    assert unbroken.figures("accuracy")[0] > 0.9
+    assert unbroken.numbers("accuracy")[0] > 0.9
 
     command = ("own_loop", "--epochs", 3, "--checkpoint", tmp_path / "broken")
     paused, resumed = run(*command, "--pause-at", update), run(*command)
-    assert resumed.figures("resumed at update") == [update]
+    assert resumed.numbers("resumed at update") == [update]
     assert unbroken.endswith(resumed.partition("\n")[2])
     assert "accuracy" not in paused
     assert_same_weights(tmp_path / "broken", tmp_path / "unbroken")
@@ -137,7 +137,7 @@ def test_own_loop_never_starts_afresh_over_earlier_work(run, tmp_path):
     assert "resumed" not in run(*command, "--pause-at", 5)
 
     folder.rename(tmp_path / ".run.xaccel-previous")  # As a kill between two renames leaves it.
-    assert run(*command).figures("resumed at update") == [5]
+    assert run(*command).numbers("resumed at update") == [5]
 
     (folder / "model.safetensors").unlink()
     with pytest.raises(xaccel.CheckpointError, match=r"model\.safetensors"):
@@ -149,7 +149,7 @@ def test_gan_draws_a_row_of_each_digit(run, tmp_path):
 
     path = tmp_path / "new/digits.png"
     printed = run("gan", "--epochs", 3, "--picture", path, *FP32)
-    assert printed.figures("read as the digit meant")[0] > 0.7  # Chance is 0.1.
+    assert printed.numbers("read as the digit meant")[0] > 0.7  # Chance is 0.1.
 
     cells = picture(path)[::4, ::4].reshape(10, 10, 20, 10)[:, 1:-1, :, 1:-1]
     drawn = (255 - cells.mean(2)).reshape(10, 64) / 255 * 16
@@ -163,7 +163,7 @@ def test_gpt2_learns_with_lora_and_resumes_after_sigterm(run, backend, text, tin
     base = tiny_gpt2(0.1)
     command = ("finetune_gpt2", text, "--model", base, *SHORT_GPT2, "--epochs", 2, "--log-every", 2)
     unbroken = run(*command, "--out", tmp_path / "unbroken")
-    before, *during, best = unbroken.figures("held-out loss")
+    before, *during, best = unbroken.numbers("held-out loss")
     assert best == min(during) < math.log(11) / 2 < before / 2
 
     from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -178,8 +178,8 @@ def test_gpt2_learns_with_lora_and_resumes_after_sigterm(run, backend, text, tin
         with pytest.raises(SystemExit, match="143"):
             run(*command, "--out", tmp_path / "broken")
         resumed = run(*command, "--out", tmp_path / "broken")
-    assert [next(updates) - 1] == unbroken.figures("after")  # None was done twice.
-    assert resumed.figures("loss") == [*during, best]
+    assert [next(updates) - 1] == unbroken.numbers("after")  # None was done twice.
+    assert resumed.numbers("loss") == [*during, best]
     adapter = "adapter_model.safetensors"
     assert_same_weights(tmp_path / "broken/model", tmp_path / "unbroken/model", adapter)
 
@@ -214,7 +214,7 @@ def test_gpt2_saves_the_whole_model_of_its_best_evaluation(run, text, tiny_gpt2,
     contrary.write_text("\n\n".join([*paragraphs, *["9 8 7 6 5 4 3 2 1 0"] * 3]))
     options = ("--lora-rank", 0, "--epochs", 2, "--evaluate-every", 3, "--out", tmp_path)
     printed = run("finetune_gpt2", contrary, "--model", tiny_gpt2(0.0), *SHORT_GPT2, *options)
-    _, *during, best = printed.figures("held-out loss")
+    _, *during, best = printed.numbers("held-out loss")
     assert best == min(during) < during[-1]
     saved = load_file(tmp_path / "model/model.safetensors")
     stored = load_file(tmp_path / "checkpoints/best/model.safetensors")
@@ -237,7 +237,7 @@ def test_gpt2s_loss_over_padded_batches_is_the_models_own_on_each_piece(
     assert loss == pytest.approx(np.average(own, weights=[4, 2, 2]), rel=1e-5)
 
 
-def test_two_processes_give_the_figures_of_one(
+def test_two_processes_give_the_numbers_of_one(
     example, run, run_in_two_processes, dictionary, text, tiny_gpt2, tmp_path
 ):
     model = tiny_gpt2(0.0)
@@ -267,18 +267,18 @@ def test_two_processes_give_the_figures_of_one(
     digits, *in_two = run_in_two_processes([("digits",), *commands(tmp_path / "two")])
     in_one = [run(*command) for command in commands(tmp_path / "one")]
 
-    assert digits.figures("accuracy")[0] > 0.93
-    assert in_two[0].figures("resumed at update") == [2]
-    assert in_two[0].figures("accuracy") == in_one[0].figures("accuracy")
+    assert digits.numbers("accuracy")[0] > 0.93
+    assert in_two[0].numbers("resumed at update") == [2]
+    assert in_two[0].numbers("accuracy") == in_one[0].numbers("accuracy")
     assert len(in_two) == len(in_one)
     for two, one in zip(in_two, in_one):
-        assert two.figures("loss") == pytest.approx(one.figures("loss"), abs=1e-3)
+        assert two.numbers("loss") == pytest.approx(one.numbers("loss"), abs=1e-3)
     assert texts(in_two[3]) == texts(in_one[3]) != []
     drawn = [picture(tmp_path / each / "gan.png") for each in ("one", "two")]
     np.testing.assert_allclose(*drawn, atol=1)  # One level of grey.
 
     names = example("finetune_sharded")
-    before, after = in_two[5].figures("loss")
+    before, after = in_two[5].numbers("loss")
     assert after < before
     assert (
         main(["export", str(tmp_path / "two/full/checkpoints"), str(tmp_path / "two/full/model")])

@@ -261,7 +261,7 @@ def test_a_function_that_hides_the_positions_gets_a_notice(backend, keras, notic
     assert notices().count("Keras mask") == 1
 
 
-def test_masks_and_weights_train_to_the_gradient_of_the_whole_window(backend, keras):
+def test_masks_and_weights_train_to_the_gradient_of_the_whole_update(backend, keras):
     model, inputs = masked(keras, "Masking", activation="softmax")
     kernel, bias = model.get_weights()
     chances = np.exp(inputs @ kernel + bias)

@@ -27,7 +27,7 @@ from problems import (
     per_token,
     plain,
     step,
-    windows,
+    updates_of,
 )
 from safetensors.torch import save_file
 from torch import nn
@@ -80,7 +80,7 @@ def weights_are_one_processs(folder):
     ]:
         model = backend.shard(make(), **options)
         runner_for(model, accumulate=accumulate, clip_norm=clip).fit(loader(size), epochs=1)
-        assert_same(backend, model, plain(make(), windows(size, accumulate), clip=clip))
+        assert_same(backend, model, plain(make(), updates_of(size, accumulate), clip=clip))
 
 
 @case
@@ -117,7 +117,7 @@ def routed(model, batch):
 def ranks_may_run_different_units_once_they_say_so(folder):
     model = backend.shard(Toy(depth=4), branches=True)
     runner_for(model, routed, accumulate=2).fit(loader(3), epochs=1)
-    assert_same(backend, model, plain(Toy(depth=4), windows(3, 2), routed))
+    assert_same(backend, model, plain(Toy(depth=4), updates_of(3, 2), routed))
 
     model = backend.shard(Toy(depth=3))
     runner = runner_for(model, lambda m, b: per_token(m(b[0], [0, 1 + backend.is_main]), b[1]))
@@ -125,7 +125,7 @@ def ranks_may_run_different_units_once_they_say_so(folder):
         runner.fit(loader(4), epochs=1)
     assert_same(backend, model, Toy(depth=3), 0)
     runner_for(model).fit(loader(4), epochs=1)
-    assert_same(backend, model, plain(Toy(depth=3), windows(4)))
+    assert_same(backend, model, plain(Toy(depth=3), updates_of(4)))
 
 
 @case
@@ -141,7 +141,7 @@ def ranks_may_use_different_weights_of_one_unit(folder):
 
     model = backend.shard(make())
     runner_for(model).fit(loader(4), epochs=1)
-    assert_same(backend, model, plain(make(), windows(4)))
+    assert_same(backend, model, plain(make(), updates_of(4)))
 
 
 @case
@@ -189,7 +189,7 @@ def half_precision_gathers_halves_and_skips_together(folder):
         runner.fit(loader(4), epochs=1)
         assert seen == {torch.bfloat16 if precision == "bf16" else torch.float16}
         assert {p.dtype for p in model.parameters()} == {torch.float32}
-        assert_same(backend, model, plain(Toy(), windows(4)), 5e-3)
+        assert_same(backend, model, plain(Toy(), updates_of(4)), 5e-3)
 
         def overflow(model, batch):  # In one row of one weight, which one rank holds.
             total, count = step(model, batch)
@@ -225,16 +225,16 @@ def ones_own_loop_accumulates_clips_and_resumes(folder):
         return {"model": backend.prepare(model), "optimizer": optimizer}
 
     scaler, objects = backend.loss_scaler(), start()
-    for window in windows(4, 2):
-        model, count = objects["model"], sum(int((y >= 0).sum()) for _, y in window)
-        for batch in window:
+    for update in updates_of(4, 2):
+        model, count = objects["model"], sum(int((y >= 0).sum()) for _, y in update)
+        for batch in update:
             mine = backend.to_device([part[backend.rank :: backend.world_size] for part in batch])
             with backend.no_sync(model):
                 scaler.scale(step(model, mine).total * backend.world_size / count).backward()
         assert scaler.step(objects["optimizer"], clip_norm=0.3)
         backend.save(folder, objects)
         backend.load(folder, objects := start())
-    assert_same(backend, objects["model"], plain(Toy(), windows(4, 2), clip=0.3))
+    assert_same(backend, objects["model"], plain(Toy(), updates_of(4, 2), clip=0.3))
 
 
 @case
@@ -251,7 +251,7 @@ def a_step_may_gather_and_call_a_sharded_teacher(folder):
     model, teacher = backend.shard(Toy()), backend.shard(Toy(seed=1))
     sharded = contrast(teacher, lambda x: backend.gather(x, grad=True))
     runner_for(model, sharded, accumulate=2).fit(loader(4), loader(4), epochs=1)
-    assert_same(backend, model, plain(Toy(), windows(4, 2), contrast(Toy(seed=1), lambda x: x)))
+    assert_same(backend, model, plain(Toy(), updates_of(4, 2), contrast(Toy(seed=1), lambda x: x)))
 
 
 @case
@@ -264,10 +264,10 @@ def phases_take_turns(folder):
     phases = train(model, lambda p: backend.optimizers.create("sgd", p, **SGD))
     backend.runner(model, phases=phases).fit(loader(4), loader(4), epochs=1)
     phases = train(expected, lambda p: torch.optim.SGD(p, **SGD))
-    for window in windows(4):
+    for update in updates_of(4):
         for phase in phases:
             expected.zero_grad()
-            plain(expected, [window], optimizer=phase.optimizer)
+            plain(expected, [update], optimizer=phase.optimizer)
     assert_same(backend, model, expected)
 
 
@@ -301,7 +301,7 @@ def logs_the_average_and_the_best_are_one_processs(folder):
     def blend():
         average.update({k: (average[k] + v) / 2 for k, v in expected.state_dict().items()})
 
-    plain(expected, windows(4), after=blend)
+    plain(expected, updates_of(4), after=blend)
     with ema.applied():
         assert_same(backend, model, average)
     assert_same(backend, model, expected)
@@ -345,7 +345,7 @@ def frozen_weights_are_left_out_and_checked(folder):
         run(backend.shard(with_lora(llama(seed=5))), 2)
     run(with_lora(llama()), 2)
     model = run(backend.shard(with_lora(llama())), 4)
-    assert_same(backend, model, plain(with_lora(llama()), windows(4)))
+    assert_same(backend, model, plain(with_lora(llama()), updates_of(4)))
 
 
 @case
@@ -475,7 +475,7 @@ def what_cannot_work_is_refused_before_training(folder):
         refused("outside its unit", runner_for(model, reach).train_epoch, loader(12))
     model(backend.to_device(TOKENS))  # A forward pass alone must leave no copies in the model.
     runner_for(model).fit(loader(4), epochs=1)
-    assert_same(backend, model, plain(Toy(), windows(4)))
+    assert_same(backend, model, plain(Toy(), updates_of(4)))
 
 
 @case
@@ -494,7 +494,7 @@ def an_update_that_failed_going_backward_can_be_run_again(folder):
     with pytest.raises(RuntimeError, match="once"):
         runner.train_epoch(data)
     runner.train_epoch(data)
-    assert_same(backend, model, plain(Toy(), windows(13)))
+    assert_same(backend, model, plain(Toy(), updates_of(13)))
 
 
 @case
@@ -564,7 +564,7 @@ def a_run_continues_on_any_layout(folder):
     done = backend.all_reduce(max(saved, default=0), "min")
     runner = runner_for(model)
     runner.fit(loader(4), updates=done + 2, checkpoints=xaccel.Checkpoints(shared))
-    assert_same(backend, model, plain(Toy(), (windows(4) * 9)[: done + 2]))
+    assert_same(backend, model, plain(Toy(), (updates_of(4) * 9)[: done + 2]))
 
 
 if __name__ == "__main__":

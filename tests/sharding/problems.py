@@ -75,7 +75,7 @@ def batches(size):
     return list(zip(*(torch.tensor(each).split(size) for each in (TOKENS, TARGETS))))
 
 
-def windows(size, accumulate=1):
+def updates_of(size, accumulate=1):
     found = batches(size)
     return [found[start : start + accumulate] for start in range(0, len(found), accumulate)]
 
@@ -85,8 +85,8 @@ SGD = {"lr": 0.1, "momentum": 0.5, "weight_decay": 0.01}
 
 def plain(model, updates, step=step, clip=None, optimizer=None, after=lambda: None):
     optimizer = optimizer or torch.optim.SGD(model.parameters(), **SGD)
-    for window in updates:
-        totals, counts = zip(*(step(model, batch) for batch in window))
+    for update in updates:
+        totals, counts = zip(*(step(model, batch) for batch in update))
         (sum(totals) / sum(counts)).backward()
         if clip:
             norm = nn.utils.get_total_norm(

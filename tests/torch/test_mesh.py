@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from xaccel.plugin import Mesh, Ranks, Transport
+from xaccel.distributed.mesh import Mesh
+from xaccel.plugin import Ranks, Transport
 
 
 class Twin(Transport):

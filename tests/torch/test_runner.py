@@ -240,7 +240,7 @@ def test_a_submodule_that_trains_in_eval_mode_gets_one_notice(backend, model, ba
     assert [record.getMessage()[:25] for record in caplog.records] == ["2 will train in eval mode"]
 
 
-def test_a_skipped_window_leaves_batch_norm_and_the_plateau_alone(backend, model, batches):
+def test_a_skipped_update_leaves_batch_norm_and_the_plateau_alone(backend, model, batches):
     optimizer, before = sgd(model), copy.deepcopy(model.state_dict())
     plateau = lr_scheduler.ReduceLROnPlateau(optimizer)
     options = {"scaler": backend.loss_scaler(), "schedulers": [(plateau, "epoch")], "accumulate": 2}
@@ -312,7 +312,7 @@ def test_evaluating_on_a_paused_loader_with_persistent_workers_loses_nothing(bac
     assert sorted(seen) == list(range(6))
 
 
-def test_a_generators_window_is_repeated_after_an_error(backend):
+def test_a_generators_update_is_repeated_after_an_error(backend):
     model, failures = nn.Linear(1, 1), [KeyboardInterrupt]
 
     def step(model, x):

@@ -231,10 +231,10 @@ def test_the_runner_trains_it_as_a_plain_loop_does(backend, case, caplog):
     before = copied(model.to(backend.device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.5)
     batches = [backend.to_device(collate(data[n : n + BATCH])) for n in range(0, SAMPLES, BATCH)]
-    for window in (batches[:2], batches[2:]) * 2:
-        counts = [int((case.count or (lambda b: len(b["labels"])))(batch)) for batch in window]
+    for update in (batches[:2], batches[2:]) * 2:
+        counts = [int((case.count or (lambda b: len(b["labels"])))(batch)) for batch in update]
         optimizer.zero_grad()
-        for batch, count in zip(window, counts):
+        for batch, count in zip(update, counts):
             (model(**batch).loss * count / sum(counts)).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 5.0)
         optimizer.step()

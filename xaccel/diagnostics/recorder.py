@@ -69,20 +69,22 @@ class Recorder(Observer):
         if request.owner is not None:
             self._end(f"Another runner starts to train, so the record in {request.folder} ends.")
         request.owner = self
+        compiled = " Compiled modules are not watched one by one." if self._compiled else ""
         ranks.notice(
             f"Recording {request.updates} updates. Dropout is off, and nothing is written to "
-            "checkpoints or trackers."
-            + " Compiled modules are not watched one by one."
-            * self._compiled
+            f"checkpoints or trackers.{compiled}"
         )
         dtypes = {each[1] for each in self._weights.layout().values() if each}
         kept = next((short for name, short in _HALVES.items() if name in dtypes), "fp32")
         precision = self._precision
         if precision == "fp32":
             precision = kept if self._host.capabilities.float32_products else "fp16"
-        run = f"{self._device}, {self._precision}, {ranks.size} process" + "es" * (ranks.size > 1)
-        run += ", sharded" * any(map(self._host.shard_count, self._weights.tensors().values()))
-        run += f", accumulate={self._accumulate}" * (self._accumulate > 1)
+        processes = "1 process" if ranks.size == 1 else f"{ranks.size} processes"
+        run = f"{self._device}, {self._precision}, {processes}"
+        if any(map(self._host.shard_count, self._weights.tensors().values())):
+            run += ", sharded"
+        if self._accumulate > 1:
+            run += f", accumulate={self._accumulate}"
         return Record(run, precision, kept, self._updates, {}, self._parameters.all(), [])
 
     def around_phase(

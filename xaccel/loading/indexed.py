@@ -21,7 +21,6 @@ from xaccel.storage import stored
 
 class IndexedLoader(Loader):
     kind = stored.INDEXED
-    exact_length = True
 
     def __init__(
         self,

@@ -53,8 +53,6 @@ class Loader(ABC):
     kind: str
     equal_lengths = False
     """Whether the ranks are known to have the same number of batches."""
-    exact_length = False
-    """Whether a cursor's `left` can be relied on, as another library's `len` cannot."""
     reads_ahead_safely = False
     """Whether reading is known to disturb neither the process's generators nor earlier batches."""
     carries_state = False

@@ -48,7 +48,6 @@ class StreamLoader(Loader):
         self._stream = 0 if self._shared else host.mesh.data.rank  # It seeds the worker.
         self._workers = workers
         self._in_memory = type(reader.data) in (list, tuple)
-        self.exact_length = self._in_memory or self._view.order(host.mesh.data.size) is not None
         self.reads_ahead_safely = self._in_memory
         self._rows = RankSplit(1, host.mesh.data.rank, host.mesh.data.size)
         self._say_once = functools.cache(host.ranks.notice)

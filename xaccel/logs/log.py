@@ -9,9 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 from xaccel.arguments import whole
+from xaccel.contract.results import EpochResult
 from xaccel.contract.types import Tree
 from xaccel.errors import ConfigError
-from xaccel.events import Callback
+from xaccel.events import Callback, Runner
 
 Record = dict[str, Any]
 
@@ -52,13 +53,25 @@ class Log(Callback):
         self._function = function
         self._every = None if every is None else whole("every", every)
 
+    def on_update(self, runner: Runner) -> None:
+        if self._every and runner.updates % self._every == 0 and runner.backend.is_main:
+            self._report(runner, "update", runner.epoch, runner.logger.update_values(self._every))
+
+    def on_evaluate(self, runner: Runner, result: EpochResult) -> None:
+        if runner.backend.is_main:
+            self._report(runner, "valid", result.epoch, _values(result))
+
+    def on_epoch_end(self, runner: Runner, result: EpochResult) -> None:
+        if runner.backend.is_main:
+            values = {**_values(result), "skipped": result.skipped, **runner.logger.rates()}
+            self._report(runner, "train", result.epoch, values)
+
     def _whole_fit(self) -> contextlib.AbstractContextManager[None]:
         """Unlike `during_fit`, this includes the evaluation of a last period that was cut short."""
         return contextlib.nullcontext()
 
-    def _report(self, run: LoggedRun, event: str, epoch: int, updates: int, values: Record) -> None:
-        """The runner's logger calls this with each record."""
-        self._write(event, epoch, updates, values)
+    def _report(self, runner: Runner, event: str, epoch: int, values: Record) -> None:
+        self._write(event, epoch, runner.updates, values)
 
     def _write(self, event: str, epoch: int, updates: int, values: Record) -> None:
         record = {"event": event, "epoch": epoch, "updates": updates, "time": time.time()}
@@ -69,6 +82,11 @@ def scalars(event: str, values: Record) -> dict[str, float]:
     """A record's numbers, by the names of their curves."""
     named = {**values, **values.get("metrics", {})}
     return {f"{event}/{name}": x for name, x in named.items() if isinstance(x, (int, float))}
+
+
+def _values(result: EpochResult) -> Record:
+    names = ("loss", "metrics", "samples", "seconds", "peak_memory")
+    return {name: getattr(result, name) for name in names if getattr(result, name) is not None}
 
 
 def _as_json(value: Any) -> Tree:

@@ -27,9 +27,8 @@ class ProgressBar(Callback):
         self._compiling = False
         self._first: tuple[float, Any] = (0.0, None)
 
-    def _redraw(self, runner: Runner) -> None:
-        """The runner's logger calls this after each update."""
-        if time.monotonic() < self._due:
+    def on_update(self, runner: Runner) -> None:
+        if time.monotonic() < self._due or not runner.backend.is_main:
             return
         status, now = runner.status(), time.monotonic()
         if self._compiling:  # A new bar, whose speed leaves that time out.

@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Optional
 
+from xaccel.events import Runner
 from xaccel.logs.log import Log, LoggedRun, Record
 
 EVENTS = ("update", "valid", "train")
@@ -62,15 +63,15 @@ class StoredLog(Log, ABC):
             with self._guarded():
                 self._close(error)
 
-    def _report(self, run: LoggedRun, event: str, epoch: int, updates: int, values: Record) -> None:
+    def _report(self, runner: Runner, event: str, epoch: int, values: Record) -> None:
         if time.monotonic() < self._paused_until:
             return
         with self._guarded():
-            self._open_for(run)
+            self._open_for(runner.logger.run)
             # An evaluation that the user asked for may be on any data, so it repeats nothing.
             asked = event == "valid" and not self._fitting
-            if asked or not self._is_repeat(event, epoch, updates, values["loss"]):
-                self._write(event, epoch, updates, values)
+            if asked or not self._is_repeat(event, epoch, runner.updates, values["loss"]):
+                self._write(event, epoch, runner.updates, values)
 
     def _open_for(self, run: LoggedRun) -> None:
         """Open the store for `run`, which is another object after each load."""

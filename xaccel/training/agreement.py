@@ -62,10 +62,13 @@ class Agreement:
             self._data.finish()
         return plan
 
-    def after_update(self, save_is_due: bool) -> bool:
-        """Return whether any rank's clock says that a save is due."""
+    def after_update(self, save_is_due: bool, *, goes_on: bool) -> bool:
+        """Return whether any rank's clock says that a save is due.
+
+        Unless the loop `goes_on`, nothing is read early: the script may change its data first.
+        """
         data = self._data
-        is_read = self._reads_early and data.read_early()
+        is_read = self._reads_early and goes_on and data.read_early()
         self.stopping, save, more, unread, some_idle = self._ranks.any(
             self.stop_requested,
             save_is_due,

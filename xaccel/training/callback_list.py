@@ -11,9 +11,12 @@ from xaccel.arguments import choice
 from xaccel.errors import ConfigError
 from xaccel.events import Callback, Observer, Runner
 from xaccel.keras.layout import extends_keras
+from xaccel.logs.log import Log
+from xaccel.logs.progress_bar import ProgressBar
 from xaccel.storage import stored
 
 _EVENTS = ("on_epoch_start", "on_update", "on_evaluate", "on_epoch_end")
+_OCCASIONAL = (Log.on_update, ProgressBar.on_update)  # Most of their calls do nothing.
 
 
 class CallbackList:
@@ -22,13 +25,15 @@ class CallbackList:
     Attributes:
         observers: those that are an `Observer`.
         on_update: that method of each callback that defines it.
+        need_every_update: whether any of those must be called after each single update.
     """
 
     def __init__(self, callbacks: list[Any]) -> None:
         self._callbacks = callbacks
         self.observers = [each for each in callbacks if isinstance(each, Observer)]
         methods = [each.on_update for each in callbacks if hasattr(each, "on_update")]
-        self.on_update = [m for m in methods if getattr(m, "__func__", m) is not Callback.on_update]
+        self.on_update = [m for m in methods if _function(m) is not Callback.on_update]
+        self.need_every_update = any(_function(m) not in _OCCASIONAL for m in self.on_update)
 
     def call(self, event: str, *arguments: Any) -> None:
         for callback in self._callbacks:
@@ -68,6 +73,10 @@ def check_callbacks(given: Any) -> list[Any]:
     for callback in callbacks:
         _check(callback)
     return callbacks
+
+
+def _function(method: object) -> object:
+    return getattr(method, "__func__", method)
 
 
 def _check(callback: Any) -> None:

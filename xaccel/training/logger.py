@@ -1,4 +1,4 @@
-"""Makes a run's records, over all ranks, and hands them to the logs and the progress bar."""
+"""Works out what a run's logs record, over all ranks. Each `Log` then writes it, in its turn."""
 
 from __future__ import annotations
 
@@ -8,10 +8,8 @@ import time
 import uuid
 from typing import Any
 
-from xaccel.contract.results import EpochResult
-from xaccel.events import Runner
 from xaccel.hooks import BackendHooks
-from xaccel.logs.log import Log, Record
+from xaccel.logs.log import Log, LoggedRun, Record
 from xaccel.logs.progress_bar import ProgressBar
 from xaccel.training.callback_list import entered
 from xaccel.training.recipe import Recipe
@@ -21,7 +19,7 @@ from xaccel.training.totals import Totals
 
 
 class Logger:
-    """Every rank makes each call, and only the main rank writes.
+    """It is `runner.logger`. A log may exist on the main rank alone, so the others need this.
 
     Attributes:
         intervals: the updates between `update` records, for each of the main rank's logs.
@@ -42,6 +40,25 @@ class Logger:
         self.intervals: list[int] = []
         self._has_logs: bool | None = None
         self._loss_scale: float | None = None
+        self._latest: dict[int, Record] = {}
+
+    @property
+    def run(self) -> LoggedRun:
+        return self._state.logs
+
+    def update_values(self, every: int) -> Record:
+        """The values of the `update` record that is due now, for a log with this interval."""
+        totals = Totals()
+        for part in (self._state.totals, self._metrics.read_back()):
+            totals.add(part)
+        loss = totals.mean("loss") if totals.has_loss else math.nan
+        return {"loss": loss, **self.rates(), **self._latest.get(every, {})}
+
+    def rates(self) -> dict[str, float]:
+        """The learning rates that the next update will use."""
+        get_rates = self._host.optimizers.get_rates
+        rates = [rate for optimizer in self._recipe.optimizers for rate in get_rates(optimizer)]
+        return {f"lr_{place}" if place else "lr": rate for place, rate in enumerate(rates)}
 
     def start(self) -> None:
         """Before the first record. The other ranks learn when the main rank's logs need them."""
@@ -74,30 +91,11 @@ class Logger:
         self._loss_scale = self._recipe.scaler.value if self._recipe.scaler else None
         return bool(self._due(self._state.updates + 1))
 
-    def on_update(self, runner: Runner) -> None:
+    def after_update(self) -> None:
+        """On every rank: if a record is due, add up the ranks' loss and metrics for it."""
         if self.intervals and (due := self._due(self._state.updates)):
             self._metrics.flush()
-            totals = self._state.totals
-            loss = totals.mean("loss") if totals.has_loss else math.nan
-            recent = {every: self._end_interval(every) for every in due}
-            for log in self._logs:
-                if log._every in recent:
-                    values = {"loss": loss, **self._rates(), **recent[log._every]}
-                    self._write(log, "update", self._state.epoch, values)
-        for bar in self._bars:
-            bar._redraw(runner)
-
-    def on_evaluate(self, result: EpochResult) -> None:
-        for log in self._logs:
-            self._write(log, "valid", result.epoch, _values(result))
-
-    def on_epoch_end(self, result: EpochResult) -> None:
-        for log in self._logs:
-            values = {**_values(result), "skipped": result.skipped, **self._rates()}
-            self._write(log, "train", result.epoch, values)
-
-    def _write(self, log: Log, event: str, epoch: int, values: Record) -> None:
-        log._report(self._state.logs, event, epoch, self._state.updates, values)
+            self._latest = {every: self._end_interval(every) for every in due}
 
     def _due(self, updates: int) -> list[int]:
         return [every for every in self.intervals if updates % every == 0]
@@ -114,14 +112,3 @@ class Logger:
             "samples_per_second": result.samples / max(result.seconds, 1e-9),
         }
         return {name: value for name, value in values.items() if value is not None}
-
-    def _rates(self) -> dict[str, float]:
-        """The rates that the next update will use."""
-        get_rates = self._host.optimizers.get_rates
-        rates = [rate for optimizer in self._recipe.optimizers for rate in get_rates(optimizer)]
-        return {f"lr_{place}" if place else "lr": rate for place, rate in enumerate(rates)}
-
-
-def _values(result: EpochResult) -> Record:
-    names = ("loss", "metrics", "samples", "seconds", "peak_memory")
-    return {name: getattr(result, name) for name in names if getattr(result, name) is not None}

@@ -51,12 +51,11 @@ class UpdateLoop:
         self._observers = callbacks.observers
         self.interrupt = DeferredInterrupt()
         self.agreement = Agreement(host.mesh.world, data, may_read_early=not self._observers)
-        self._look_ahead: LookAhead | None = None
 
     def run(self, runner: Runner, until: float, checkpointer: Checkpointer | None) -> None:
         """Update until the epoch ends, `until` updates are done in all, or a stop is agreed."""
         state, data, agreement = self._state, self._data, self.agreement
-        self._look_ahead = self._make_look_ahead(until, checkpointer)
+        look_ahead = self._make_look_ahead(until, checkpointer)
         next_check = self._next_check(state.updates)
         modes = optimizer_modes.training(self._host, self._recipe.optimizers)
         with self._metrics.collecting(), self._phases.mode(training=True), modes:
@@ -65,32 +64,34 @@ class UpdateLoop:
                 for observer in self._observers:
                     observer.before_update(runner)
                 plan = agreement.before_update()
-                if plan.has_update and self._update(runner, plan):
+                if plan.has_update and self._update(runner, plan, look_ahead):
                     if state.updates >= next_check:
                         self._check_progress()
                         next_check = self._next_check(state.updates)
-                    self._logger.on_update(runner)
+                    self._logger.after_update()
                     for on_update in self._callbacks.on_update:
                         on_update(runner)
                     if checkpointer:
                         checkpointer.on_update()
                 save_is_due = checkpointer is not None and checkpointer.time_is_up()
-                if agreement.after_update(save_is_due) and checkpointer:
+                saves = agreement.after_update(save_is_due, goes_on=state.updates < until)
+                if saves and checkpointer:
                     checkpointer.save()
             self._check_progress()
 
-    def _update(self, runner: Runner, plan: Plan) -> bool:
+    def _update(self, runner: Runner, plan: Plan, look_ahead: LookAhead | None) -> bool:
         """Run each phase that is due on the same micro-batches. Return whether it was applied."""
         due = self._phases.due(self._state.updates)
         micro_batches: Iterable[MicroBatch] = self._data.micro_batches()
         wants_grad_norm = self._logger.before_update()
-        look_ahead = None if wants_grad_norm else self._look_ahead
+        look_ahead = None if wants_grad_norm else look_ahead
         results: list[UpdateResult] = []
         try:
-            if len(due) != 1:
+            if self._recipe.phases:
                 micro_batches = list(micro_batches)
             for phase in due:
-                update = Update(micro_batches, plan.all_ranks_busy, wants_grad_norm, look_ahead)
+                wants = wants_grad_norm if phase is self._phases.first else None
+                update = Update(micro_batches, plan.all_ranks_busy, wants, look_ahead)
                 results.append(self._run_phase(phase, update))
                 self._step_schedules(phase, results[-1])
         except BaseException as error:
@@ -106,18 +107,18 @@ class UpdateLoop:
         try:
             result = run(update)
         except UpdateInterrupted as interrupted:
-            error = interrupted.__cause__ or interrupted
+            causes = [interrupted.__cause__ or interrupted]
         else:
             self._state.half_applied |= result.applied  # Until `_commit` has counted it.
             return result
-        if not isinstance(error, Exception):
+        if not isinstance(causes[0], Exception):
             self._state.half_applied = True
         elif not self._state.half_applied:  # An optimizer may well have refused before it began.
             self._host.ranks.notice(
                 "The error came while an update was being applied, so part of it may have been. "
                 "To be sure of the weights, go on from a checkpoint."
             )
-        raise error
+        raise causes.pop()  # In a variable, it would form a cycle with its own traceback.
 
     def _step_schedules(self, phase: PhaseEngine, result: UpdateResult) -> None:
         """Move the learning rates and the loss scale on."""
@@ -136,12 +137,13 @@ class UpdateLoop:
         """Count the update, which was applied unless every phase that was due overflowed."""
         state, whole = self._state, self._phases.combine(due, results)
         samples = self._data.commit(whole.updates - 1)
-        self._metrics.record_update(whole, samples, all(each.applied for each in results))
-        state.updates += whole.updates if whole.applied else 0
-        heartbeat.reach_update(state.updates)
-        for observer in self._observers if whole.applied else ():
-            observer.after_update(runner)
+        if whole.applied:
+            state.updates += whole.updates
+            for observer in self._observers:
+                observer.after_update(runner)
         state.half_applied = False
+        heartbeat.reach_update(state.updates)
+        self._metrics.record_update(whole, samples, all(each.applied for each in results))
         self._data.check_for_end()
         self._data.sizing.review(whole.metrics)
         self._metrics.observe(whole.metrics)
@@ -177,7 +179,11 @@ class UpdateLoop:
         """None if the host has a part in every update, so that each needs a call of its own."""
         recipe, saves = self._recipe, checkpointer and checkpointer.every
         plain = recipe.whole_update and recipe.accumulate == 1 and not recipe.phases
-        hooks = self._observers or self._callbacks.on_update or self._schedulers.step_each_update
+        hooks = (
+            self._observers
+            or self._callbacks.need_every_update
+            or self._schedulers.step_each_update
+        )
         if not plain or hooks or recipe.scaler or not self._data.reads_ahead_safely:
             return None
         intervals, next_check = self._logger.intervals, self._next_check

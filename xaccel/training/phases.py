@@ -81,7 +81,7 @@ class PhaseEngines:
     """A runner's phases, in order. The first gives the run's `loss` and its gradient norm."""
 
     def __init__(self, phases: list[PhaseEngine]) -> None:
-        self._phases, self._first = phases, phases[0]
+        self._phases, self.first = phases, phases[0]
         self._always_due = all(phase.every == 1 for phase in phases)
         self._observed_by: dict[str, PhaseEngine] = {}
 
@@ -95,16 +95,16 @@ class PhaseEngines:
 
     def combine(self, due: list[PhaseEngine], results: list[UpdateResult]) -> UpdateResult:
         """One result for an update. A phase that overflowed is left out of the loss and metrics."""
-        if not self._first.name and results[0].applied:
+        if not self.first.name and results[0].applied:
             return results[0]
         applied = [(phase, result) for phase, result in zip(due, results) if result.applied]
         metrics = [self._named(phase, each) for phase, result in applied for each in result.metrics]
-        norm = next((result.grad_norm for phase, result in applied if phase is self._first), None)
+        norm = next((result.grad_norm for phase, result in applied if phase is self.first), None)
         return UpdateResult(metrics, bool(applied) or not due, norm)
 
     def evaluate(self, batch: Batch, rows: int) -> Metrics | None:
-        if not self._first.name:
-            return self._first.engine.evaluate(batch, rows)
+        if not self.first.name:
+            return self.first.engine.evaluate(batch, rows)
         found: Metrics = {}
         for phase in self._phases:
             if metrics := phase.engine.evaluate(batch, rows):
@@ -112,14 +112,14 @@ class PhaseEngines:
         return found
 
     def predict(self, batch: Batch, step: Step | None) -> Tree:
-        return self._first.engine.predict(batch, step)
+        return self.first.engine.predict(batch, step)
 
     def most_overflowed_first(self) -> list[Engine]:
         return [phase.engine for phase in sorted(self._phases, key=lambda phase: -phase.skips)]
 
     def _named(self, phase: PhaseEngine, metrics: Metrics) -> Metrics:
         """Each as `<phase>/<name>`. A stateful metric keeps the name that the runner was given."""
-        named = {"loss": metrics["loss"]} if phase is self._first else {}
+        named = {"loss": metrics["loss"]} if phase is self.first else {}
         for name, value in metrics.items():
             if not isinstance(value, Observation):
                 named[f"{phase.name}/{name}"] = value

@@ -34,8 +34,10 @@ class RunMetrics(MetricAccumulator):
 
     def record_update(self, result: UpdateResult, samples: int, every_phase_applied: bool) -> None:
         self.totals.samples += samples
-        self.totals.updates += result.updates if result.applied else 0
-        self.totals.skipped += not every_phase_applied
+        if result.applied:
+            self.totals.updates += result.updates
+        if not every_phase_applied:
+            self.totals.skipped += 1
         self.grad_norm = result.grad_norm
         for metrics in result.metrics:
             self.record(metrics)

@@ -56,6 +56,7 @@ class EpochRunner(ABC):
         model: your own model, never a wrapper.
         optimizers: a list.
         scaler: the `LossScaler`, or None.
+        logger: for logs: what they record, over all ranks.
 
     Example:
         ```py
@@ -89,7 +90,7 @@ class EpochRunner(ABC):
         self._state = RunState()
         self._stateful = StatefulMetrics(backend, recipe.stateful_metrics)
         self._metrics = RunMetrics(backend, self._state, self._stateful)
-        self._logger = Logger(backend, recipe, self._state, self._metrics, listed)
+        self.logger = Logger(backend, recipe, self._state, self._metrics, listed)
         self._data = TrainingData(backend, recipe.accumulate, Sizing(backend.ranks, recipe.loss))
         self._phases = self._make_engines()
         self._loop = UpdateLoop(
@@ -100,7 +101,7 @@ class EpochRunner(ABC):
             self._data,
             self._metrics,
             self._schedulers,
-            self._logger,
+            self.logger,
             self._callbacks,
         )
         self._agreement = self._loop.agreement
@@ -200,7 +201,7 @@ class EpochRunner(ABC):
             checkpointer.check_fit(
                 valid is not None, self.metric_names(() if valid is None else valid)
             )
-        with self._loop.interrupt.deferring(), self._logger.during_fit():
+        with self._loop.interrupt.deferring(), self.logger.during_fit():
             self._agreement.stop_requested = False
             self._note_start()
             if checkpointer and recording.current():  # A run that is recorded saves nothing.
@@ -218,9 +219,9 @@ class EpochRunner(ABC):
 
     def evaluate(self, loader: Iterable[Batch]) -> EpochResult:
         """The loss and the metrics over `loader`, with each sample counted once."""
-        self._logger.start()
+        self.logger.start()
         result = self._evaluate(loader)[0]
-        self._report_evaluation(result)
+        self._callbacks.call("on_evaluate", self, result)
         return result
 
     def predict(
@@ -256,7 +257,7 @@ class EpochRunner(ABC):
         contents.restore(contents.read(path("directory", directory)))
 
     def _make_engines(self) -> PhaseEngines:
-        recipe = dataclasses.replace(self._recipe, on_compile=self._logger.on_compile)
+        recipe = dataclasses.replace(self._recipe, on_compile=self.logger.on_compile)
         parts = [(p.name, p.every, recipe.for_phase(p)) for p in recipe.phases] or [("", 1, recipe)]
         return PhaseEngines(
             [PhaseEngine(name, n, own.optimizers, self.make_engine(own)) for name, n, own in parts]
@@ -278,7 +279,7 @@ class EpochRunner(ABC):
         if self._ema:
             optional[stored.AVERAGE] = self._ema._bound()
         optional.update(self._callbacks.with_state())
-        run = self._recipe, self._state, self._metrics, self._logger
+        run = self._recipe, self._state, self._metrics, self.logger
         return RunCheckpoint(self.backend, *run, required=required, optional=optional)
 
     def _note_start(self) -> None:
@@ -286,7 +287,7 @@ class EpochRunner(ABC):
             objects.note_start(self.backend, {**self._extras, stored.MODEL: self.model}, again=True)
             require_same_ema(self._ema, self.backend.ranks)
             self._started = True
-        self._logger.start()
+        self.logger.start()
 
     @contextlib.contextmanager
     def _attached(self, loader: Iterable[Batch]) -> Iterator[None]:
@@ -365,13 +366,9 @@ class EpochRunner(ABC):
 
     def _report_period(self, period: EpochResult, checkpointer: Checkpointer | None) -> None:
         if period.valid:
-            self._report_evaluation(period.valid)
+            self._callbacks.call("on_evaluate", self, period.valid)
             if checkpointer:
                 checkpointer.keep_if_best(period.valid, last=not period.complete)
-
-    def _report_evaluation(self, result: EpochResult) -> None:
-        self._logger.on_evaluate(result)
-        self._callbacks.call("on_evaluate", self, result)
 
     def _period_result(
         self, valid: Validation | None, *, complete: bool
@@ -393,7 +390,6 @@ class EpochRunner(ABC):
         state.epoch, state.totals, state.epoch_started = state.epoch + 1, Totals(), False
         self.backend.optimizers.set_epoch(self.optimizers, self.epoch)
         self._schedulers.end_epoch()
-        self._logger.on_epoch_end(result)
         self._callbacks.call("on_epoch_end", self, result)
         return result
 

@@ -19,6 +19,7 @@ import xaccel
 
 # What a script calls in order to read from the device.
 _READ_BACKS = frozenset({"to_numpy", "all_reduce", "gather", "status"})
+_RUN_BACKWARD = frozenset({"backward", "_run_backward"})
 
 
 class Code(enum.Enum):
@@ -69,9 +70,9 @@ def among(innermost_first: Iterable[Frame]) -> Caller:
     via = f"{nearest.file}:{nearest.line}" if by is Code.LIBRARY and place else None
     if by is Code.XACCEL and place and frames[place - 1][1].function in _READ_BACKS:
         by = Code.USER
-    elif by is Code.XACCEL and nearest.function == "_backward" and in_backward_pass():
+    elif by is Code.XACCEL and nearest.function in _RUN_BACKWARD and in_backward_pass():
         by, via = Code.LIBRARY, "the backward pass"
-    in_update = any(code is Code.XACCEL and f.function == "run_window" for code, f in frames[1:])
+    in_update = any(code is Code.XACCEL and f.function == "_run_phase" for code, f in frames[1:])
     return Caller(by, frames[place][1].file, frames[place][1].line, via, in_update)
 
 

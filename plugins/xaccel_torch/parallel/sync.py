@@ -1,19 +1,23 @@
 """`GradientSync`: how the ranks' gradients of some parameters become one.
 
-The engine holds one for each kind of parameter that it trains: local, replicated or sharded.
+Each parameter belongs to one kind: `Sharded` if this rank has only some of its rows, and otherwise
+`Replicated`. In a process alone all are local, and need no sync.
 """
 
 from __future__ import annotations
 
 import contextlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 import xaccel
 from xaccel.plugin import Recipe
-from xaccel_torch import shards
+from xaccel_torch import internals, shards
 from xaccel_torch.device import TorchDevice
 from xaccel_torch.optimizers.state import parameters_of
 from xaccel_torch.parallel.gradient_ddp import GradientDdp
@@ -26,18 +30,24 @@ _REENTRANT = (
 )
 
 
-class GradientSync:
-    """This one is for local parameters, as all are in a process alone. It does nothing.
+class GradientSync(ABC):
+    """What an engine does for one kind of parameter.
 
     Attributes:
-        in_every_backward: whether gradients meet in each micro-batch, and not only in the last.
+        common_divisor: in which backward passes the ranks must divide their losses by the same
+            number, because their gradients are then averaged without their counts.
         same_on_every_rank: whether every rank ends an update with the same whole gradients.
     """
 
-    in_every_backward = False
+    common_divisor: Literal["none", "last", "every"] = "none"
     same_on_every_rank = True
 
-    def start_update(self) -> None:
+    @staticmethod
+    @abstractmethod
+    def owns(parameter: Tensor) -> bool:
+        """Whether the parameter is of this kind."""
+
+    def start_update(self) -> None:  # noqa: B027
         """Before an update's first forward pass."""
 
     def last_backward(
@@ -49,18 +59,19 @@ class GradientSync:
         """
         return contextlib.nullcontext()
 
-    def discard(self) -> None:
+    def discard(self) -> None:  # noqa: B027
         """Forget an update that an error cut short."""
 
 
 class Sharded(GradientSync):
-    """Each rank has some of the rows. FSDP's own hooks reduce-scatter them in every backward pass.
+    """Each rank has some of the rows. FSDP's own hooks reduce-scatter them in every backward."""
 
-    That is a plain average, so the ranks must weigh their losses by a common divisor.
-    """
-
-    in_every_backward = True
+    common_divisor = "every"
     same_on_every_rank = False
+
+    @staticmethod
+    def owns(parameter: Tensor) -> bool:
+        return bool(shards.count(parameter))
 
 
 class Replicated(GradientSync):
@@ -72,7 +83,14 @@ class Replicated(GradientSync):
 
     Args:
         overlap: False never builds DDP, whose collectives could not keep their order among FSDP's.
+
+    Attributes:
+        count_collectives: gives the number so far, by which to tell that a step made its own.
     """
+
+    @staticmethod
+    def owns(parameter: Tensor) -> bool:
+        return not Sharded.owns(parameter)
 
     def __init__(self, device: TorchDevice, recipe: Recipe, *, overlap: bool) -> None:
         self._device, self._optimizers, self._overlap = device, recipe.optimizers, overlap
@@ -85,10 +103,13 @@ class Replicated(GradientSync):
         trained = [p for p in materialized(self._parameters()) if p.requires_grad]
         self._in_ddp = set(map(id, trained)) if overlap else set()
         self._ddp: GradientDdp | None = None
+        counter = internals.collectives_counter(dist.group.WORLD)
+        self.count_collectives = counter or (lambda: 0)
+        if counter is None:  # So any step may have sent gradients through collectives of its own.
+            self.common_divisor = "last"
 
     def start_update(self) -> None:
-        if self._ddp is None and self._in_ddp:
-            held = [p for p in self._parameters() if id(p) in self._in_ddp]
+        if self._ddp is None and (held := [p for p in self._parameters() if id(p) in self._in_ddp]):
             self._ddp = GradientDdp(self._device.groups.data, held)
 
     @contextlib.contextmanager
@@ -98,7 +119,7 @@ class Replicated(GradientSync):
         def used_anywhere(used: Sequence[bool]) -> Sequence[bool]:
             nonlocal outside_ddp
             trains_others = any(map(_is_trained, self._outside_ddp()))
-            _, outside_ddp, *anywhere = self._tell(False, True, trains_others, used)
+            _, outside_ddp, *anywhere = self._exchange([trains_others, *used], not_gathering=True)
             return anywhere
 
         with self._densifying(), self._reducing(loss, share, used_anywhere):
@@ -107,13 +128,13 @@ class Replicated(GradientSync):
         if outside_ddp:
             self._average_outside_ddp(share)
         for parameter in parameters_of(self._sparse_adams):
-            if parameter.grad is not None and not shards.count(parameter):
+            if parameter.grad is not None and self.owns(parameter):
                 parameter.grad = parameter.grad.to_sparse(1)
 
-    def any_rank_gathers(self, gathers: bool) -> bool:
-        """Before the last backward pass, tell the ranks whether this one's steps call `gather`."""
-        unused = [False] * (len(self._ddp.parameters) if self._ddp else 0)
-        return self._tell(gathers, False, False, unused)[0]
+    def any_rank_gathers(self, *, gathering: bool = False, not_gathering: bool = False) -> bool:
+        """Tell the ranks whether this one's steps call `gather`. An idle rank says neither."""
+        padding = [False] * (1 + (len(self._ddp.parameters) if self._ddp else 0))
+        return self._exchange(padding, gathering=gathering, not_gathering=not_gathering)[0]
 
     def discard(self) -> None:
         """Drop DDP, which does not recover from a pass that an error cut short."""
@@ -121,17 +142,20 @@ class Replicated(GradientSync):
             self._ddp.close()
         self._ddp, self._mean = None, MeanOverRanks(self._device.groups.data)
 
-    def _tell(
-        self, gathers: bool, reduces: bool, trains_others: bool, used: Sequence[bool]
-    ) -> tuple[bool, ...]:
-        """Both messages have one length, so that ranks which send different ones can tell."""
-        reduces, *flags = self._ranks.any(reduces, gathers, trains_others, *used)
-        if reduces and flags[0]:
+    def _exchange(
+        self, flags: Sequence[bool], *, gathering: bool = False, not_gathering: bool = False
+    ) -> list[bool]:
+        """Whether any rank gathers, and then whether any has each of `flags`.
+
+        All of an update's messages have this form, so ranks that send different ones can tell.
+        """
+        some_do_not, *found = self._ranks.any(not_gathering, gathering, *flags)
+        if some_do_not and found[0]:
             raise xaccel.ConfigError(
                 "One rank's step calls gather, and another's did not. Make the same calls, in the "
                 "same order, whatever the batch holds."
             )
-        return tuple(flags)
+        return found
 
     @contextlib.contextmanager
     def _reducing(
@@ -176,7 +200,7 @@ class Replicated(GradientSync):
 
     def _parameters(self) -> list[Tensor]:
         held = parameters_of(self._optimizers)
-        return [p for p in held if not shards.count(p)] if shards.in_use() else held
+        return list(filter(self.owns, held)) if shards.in_use() else held
 
     def _outside_ddp(self) -> list[Tensor]:
         return [p for p in self._parameters() if id(p) not in self._in_ddp]

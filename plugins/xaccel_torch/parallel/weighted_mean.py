@@ -47,29 +47,32 @@ class LossWeighter:
         self._group, self._size = groups.data, groups.data_size
         self._device, self._accumulate = device, accumulate
         self._parameters: list[Tensor] = []
-        self._ends_common = False
+        self._ends_on_common_divisor = False
         self.reset()
 
     def reset(self) -> None:
         self._count: Any = None
         self._divisor: Any = None
 
-    def follow(self, parameters: list[Tensor], trained: list[Tensor], *, common: bool) -> None:
-        """`common` ends each update on a common divisor. So do halves, in which no total fits."""
+    def set_parameters(
+        self, parameters: list[Tensor], trained: list[Tensor], *, ends_on_common_divisor: bool
+    ) -> None:
+        """Half-precision weights always end an update on one, since no total would fit in them."""
         dtypes = {p.dtype for p in trained if p.requires_grad or p.dtype == torch.float16}
         self._parameters = parameters
-        self._ends_common = common or not dtypes.isdisjoint([torch.float16, torch.bfloat16])
+        has_halves = not dtypes.isdisjoint([torch.float16, torch.bfloat16])
+        self._ends_on_common_divisor = ends_on_common_divisor or has_halves
 
     def share(self) -> Share:
         """This rank's part in the mean over the ranks, once its last micro-batch is weighed."""
-        if self._ends_common:
+        if self._ends_on_common_divisor:
             return Share.equal(self._size)
         return Share(0.0, 0.0) if self._count is None else Share(self._divisor, self._count)
 
-    def weigh(self, loss: Any, last: bool, common: bool) -> Any:
+    def weigh(self, loss: Any, last: bool, common_divisor: bool) -> Any:
         """Make room in the gradients for a micro-batch, and return the multiplier of its loss.
 
-        With `common`, every rank must call it.
+        With `common_divisor`, every rank must call it.
         """
         averaged, count = isinstance(loss, Average), loss.count
         if averaged and last and self._count is None and self._size == 1:
@@ -79,7 +82,7 @@ class LossWeighter:
         count = count if isinstance(count, Tensor) else float(count)
         before, self._count = self._divisor, count if self._count is None else self._count + count
         divisor: Any
-        if self._size > 1 and (common or (last and self._ends_common)):
+        if self._size > 1 and (common_divisor or (last and self._ends_on_common_divisor)):
             total = torch.zeros((), device=self._device, dtype=torch.float32) + self._count
             dist.all_reduce(total, group=self._group)
             divisor = total / self._size  # The mean, since the ranks' gradients are averaged.

@@ -183,5 +183,7 @@ def _backward_order(units: list[Unit]) -> list[Collective]:
     root, *blocks = units
     order = [block.gather for block in blocks[-1:]]
     for place in reversed(range(len(blocks))):
-        order += [blocks[place - 1].gather] * (place > 0) + [blocks[place].reduce]
+        if place:
+            order.append(blocks[place - 1].gather)
+        order.append(blocks[place].reduce)
     return [*order, root.reduce]

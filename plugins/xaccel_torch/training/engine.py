@@ -124,8 +124,7 @@ class TorchEngine(Engine):
                 held = parameters_of(recipe.optimizers)
                 update.on_gradients([(each, each.grad) for each in held if each.grad is not None])
 
-        for sync in self._gradients.syncs:
-            sync.start_update()
+        self._gradients.start_update()
         metrics = self._steps.train(self._step, update)
         on_norm = before_clipping if update.wants_grad_norm or update.on_gradients else None
         scale = None if recipe.scaler is None else recipe.scaler.value
@@ -152,8 +151,7 @@ class TorchEngine(Engine):
         self._device.begin_gradients()
         tracer = self._gradients.tracer = DivergenceTracer(self._device, self._weights.modules())
         try:
-            for sync in self._gradients.syncs:
-                sync.start_update()
+            self._gradients.start_update()
             with tracer.watching():
                 self._steps.train(self._step, update)
         finally:

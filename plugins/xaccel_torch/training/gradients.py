@@ -26,15 +26,13 @@ class Gradients:
 
     Attributes:
         syncs: one for each kind of parameter. In a process alone there is none.
-        always_ends_common: whether every update must end on a divisor that all ranks share.
         tracer: while an update is replayed to find a NaN, what watches it.
     """
 
     def __init__(self, device: TorchDevice, recipe: Recipe, syncs: list[GradientSync]) -> None:
         self._recipe, self.syncs = recipe, syncs
         self._weighter = LossWeighter(device.groups, device.device, recipe.accumulate)
-        self._always_common = any(sync.in_every_backward for sync in syncs)
-        self.always_ends_common = False
+        self._reduces_every_pass = any(sync.common_divisor == "every" for sync in syncs)
         self.empty_batches = EmptyBatches(device.ranks, own_loss=not isinstance(recipe.loss, str))
         self.parameters: list[Tensor] = []
         self.tracer: DivergenceTracer | None = None
@@ -44,8 +42,12 @@ class Gradients:
         trained = parameters_of(self._recipe.optimizers)
         distinct = {id(each): each for each in [*self._recipe.model.parameters(), *trained]}
         self.parameters = list(distinct.values())
-        common = self._always_common or self.always_ends_common
-        self._weighter.follow(self.parameters, trained, common=common)
+        common = any(sync.common_divisor != "none" for sync in self.syncs)
+        self._weighter.set_parameters(self.parameters, trained, ends_on_common_divisor=common)
+
+    def start_update(self) -> None:
+        for sync in self.syncs:
+            sync.start_update()
 
     def backward(
         self,
@@ -53,30 +55,30 @@ class Gradients:
         loss: Tensor | None,
         last: bool,
         *,
-        common: bool = False,
+        common_divisor: bool = False,
         link: Tensor | None = None,
     ) -> None:
         """Add a micro-batch's gradient. A rank without rows gives None, and adds nothing.
 
         Args:
             last: the syncs then reduce the gradients. Every rank's update ends with one such call.
-            common: whether this pass sends gradients between ranks, which so need one divisor.
-            link: what the step's gathers hang on. The pass starts from it too.
+            common_divisor: True if this pass itself sends gradients from rank to rank.
+            link: a scalar that depends on all of the step's gathers. The pass starts there too.
         """
         weighted: Any = metrics["loss"] if metrics else _NO_LOSS
         count = weighted.count
         if self.tracer is not None:
             self.tracer.end_forward(loss if count else None)
-        weight = self._weighter.weigh(weighted, last, common or self._always_common)
+        weight = self._weighter.weigh(weighted, last, common_divisor or self._reduces_every_pass)
         if self._recipe.scaler is not None:
             weight = weight * self._recipe.scaler.value
         if link is not None and is_known_zero(count):
             loss = None  # Rather than zero the gradients, which other ranks' losses add to.
         with self.empty_batches.masked(loss, count, self.parameters, link):
-            if not last:
+            if not (last or self._reduces_every_pass):
                 with keep_gradients(self.parameters):
                     _run_backward(loss, weight, link)
-            elif self.syncs:
+            elif last and self.syncs:
                 with self._reducing(loss):
                     _run_backward(loss, weight, link)
             else:

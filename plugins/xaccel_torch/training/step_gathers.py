@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from xaccel.plugin import State
 from xaccel_torch.device import TorchDevice
 from xaccel_torch.parallel.gather import Gathers
+from xaccel_torch.parallel.sync import Replicated
 from xaccel_torch.training.gradients import Gradients
 
 _BACKWARD, _END = "the backward pass", "the end"
@@ -26,11 +27,9 @@ class StepGathers(Gathers):
         has_gathered: whether this rank knows that the update's steps gather.
     """
 
-    def __init__(
-        self, device: TorchDevice, gradients: Gradients, any_rank_gathers: Callable[[bool], bool]
-    ) -> None:
+    def __init__(self, device: TorchDevice, gradients: Gradients, sync: Replicated) -> None:
         super().__init__(device)
-        self._gradients, self._any_rank_gathers = gradients, any_rank_gathers
+        self._gradients, self._sync = gradients, sync
         self.start_update()
 
     def start_update(self) -> None:
@@ -49,9 +48,11 @@ class StepGathers(Gathers):
             yield
         self.link = None
 
-    def end_update(self, all_ranks_busy: bool) -> None:
-        """After this rank's last step: take part in whatever the other ranks still gather."""
-        if self.has_gathered or (not all_ranks_busy and self._any_rank_gathers(False)):
+    def end_update(self, *, has_rows: bool, all_ranks_busy: bool) -> None:
+        """After this rank's last micro-batch: take part in what the other ranks still gather."""
+        if not (self.has_gathered or all_ranks_busy):
+            self.has_gathered = self._sync.any_rank_gathers(not_gathering=has_rows)
+        if self.has_gathered:
             self._finish()
 
     @contextlib.contextmanager
@@ -67,11 +68,11 @@ class StepGathers(Gathers):
 
     def _meet(self, action: str, value: State = None) -> list[State]:
         if not self.has_gathered:
-            self.has_gathered = self._any_rank_gathers(True)
+            self.has_gathered = self._sync.any_rank_gathers(gathering=True)
         return super()._meet(action, value)
 
     def _take_part(self, action: str, values: list[State]) -> None:
         if action == _BACKWARD:
-            self._gradients.backward(None, None, False, common=True)
+            self._gradients.backward(None, None, False, common_divisor=True)
         else:
             super()._take_part(action, values)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 import xaccel
@@ -27,7 +26,7 @@ StepFunction = Callable[[Any, int, bool], Metrics]
 
 
 class Steps:
-    """This one is for a process alone."""
+    """Runs the steps of a process that is alone. Its subclasses are for several ranks."""
 
     def __init__(self, device: TorchDevice, weights: TorchWeights, gradients: Gradients) -> None:
         self._device, self._weights, self._gradients = device, weights, gradients
@@ -91,10 +90,8 @@ class ReplicatedSteps(StepsOnRanks):
     ) -> None:
         super().__init__(device, weights, gradients)
         self._lazy = sync.lazy
-        self._gathers = StepGathers(device, gradients, sync.any_rank_gathers)
-        self._count_collectives = internals.collectives_counter(dist.group.WORLD)
-        # Without a count, any step may have sent gradients through collectives of its own.
-        gradients.always_ends_common = self._count_collectives is None
+        self._gathers = StepGathers(device, gradients, sync)
+        self._count_collectives = sync.count_collectives
         self._has_shared_weights = False
 
     @contextlib.contextmanager
@@ -129,22 +126,21 @@ class ReplicatedSteps(StepsOnRanks):
     def _train(self, step: StepFunction, update: Update, micro_batch: MicroBatch) -> Metrics | None:
         (batch, rows, last), gathers, gradients = micro_batch, self._gathers, self._gradients
         self._require_rows_for_sync_norm(update, bool(rows))
-        collectives = self._collectives_so_far()
+        collectives = self._count_collectives()
         with self._lazy.drawing_alike(), gathers.micro_batch(), mark("forward"):
-            metrics = waiting = step(batch, rows, True) if rows else None
-        own_collectives = self._collectives_so_far() != collectives and not gathers.has_gathered
+            metrics = pending = step(batch, rows, True) if rows else None
+        own_collectives = self._count_collectives() != collectives and not gathers.has_gathered
         with mark("backward"):
             if (link := gathers.link) is not None:
                 # Before DDP starts to reduce, or the ranks' collectives could differ in order.
                 with gathers.backward_pass():
-                    gradients.backward(metrics, loss_of(metrics), False, common=True, link=link)
-                waiting = None
+                    gradients.backward(
+                        metrics, loss_of(metrics), False, common_divisor=True, link=link
+                    )
+                pending = None  # Its backward pass is done.
             if last:
-                gathers.end_update(update.all_ranks_busy)
-            if waiting or last:
+                gathers.end_update(has_rows=bool(rows), all_ranks_busy=update.all_ranks_busy)
+            if pending or last:
                 common = own_collectives or self._uses_sync_norm()
-                gradients.backward(waiting, loss_of(waiting), last, common=common)
+                gradients.backward(pending, loss_of(pending), last, common_divisor=common)
         return metrics
-
-    def _collectives_so_far(self) -> int:
-        return self._count_collectives() if self._count_collectives else 0

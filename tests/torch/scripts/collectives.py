@@ -75,6 +75,49 @@ def a_stop_draws_nothing_from_the_next_batch():
     assert (runner.updates, len(read)) == (3, 3)
 
 
+def nothing_is_read_across_a_pause():
+    class Changing:
+        value = 0.0
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            return torch.tensor([self.value])
+
+    def step(model, batch):
+        seen.append(batch.item())
+        return model(batch).mean()
+
+    seen, data, model = [], Changing(), nn.Linear(1, 1)
+    runner = backend.runner(model, backend.optimizers.create("sgd", model, lr=0.1), step)
+    loader = backend.loader(data, batch_size=1, prefetch=0)
+    for data.value in (0.0, 1.0, 2.0):
+        runner.train_epoch(loader, max_updates=1)
+    assert seen == [0, 1, 2]
+
+
+def a_rank_with_rows_that_does_not_gather_is_refused():
+    def step(model, batch):
+        return (backend.gather(model(batch), grad=True) if backend.rank else model(batch)).mean()
+
+    model = nn.Linear(1, 1)
+    optimizer = backend.optimizers.create("sgd", model, lr=0.1)
+    with pytest.raises(xaccel.ConfigError, match="another's did not"):
+        backend.runner(model, optimizer, step, accumulate=2).train_epoch(iter(torch.rand(4, 1, 1)))
+
+
+def an_optimizer_may_get_other_parameters_before_training():
+    model = nn.Sequential(nn.Linear(1, 1, bias=False))
+    old, optimizer = model[0], torch.optim.SGD(model.parameters(), 1)
+    runner = backend.runner(model, optimizer, lambda model, x: model(x).sum())
+    model[0] = nn.Linear(1, 1, bias=False, device=old.weight.device)
+    nn.init.zeros_(model[0].weight)
+    optimizer.param_groups[0]["params"] = list(model.parameters())
+    runner.train_epoch([torch.full((1, 1), 1.0 + 2 * backend.rank)] * 2)
+    assert model[0].weight.item() == -4
+
+
 def one_ranks_stop_ends_every_rank_after_that_update():
     def step(model, batch):
         if where == "step":
@@ -158,6 +201,9 @@ def whole_updates_fall_back_to_compiling_the_step():
 def main():
     every_device_sends_the_messages_that_the_manual_lists()
     a_stop_draws_nothing_from_the_next_batch()
+    nothing_is_read_across_a_pause()
+    a_rank_with_rows_that_does_not_gather_is_refused()
+    an_optimizer_may_get_other_parameters_before_training()
     one_ranks_stop_ends_every_rank_after_that_update()
     a_steps_own_collective_carries_gradients_at_one_scale()
     with mock.patch("xaccel_torch.internals.collectives_counter", return_value=None):

@@ -71,13 +71,13 @@ class CompiledUpdate:
         self._outcome: tuple[Binding, Outcome] | None = None
         self._uncaptured: Loss | None = None
         # The last graph that ran, for as long as nothing but a schedule can touch the optimizers.
-        self._unchanged: tuple[Any, Program] | None = None
+        self._last_program: tuple[Any, Program] | None = None
 
     def run(self, update: Update) -> UpdateResult:
         scaler, found = self._recipe.scaler, list[Metrics]()
         if update.look_ahead is None:
-            self._unchanged = None
-        if self._unchanged is None or self._inputs.rates_have_moved():
+            self._last_program = None
+        if self._last_program is None or self._inputs.rates_have_moved():
             self._inputs.refresh(1.0 if scaler is None else scaler.value)
             internals.note_stepped(self._recipe.optimizers)
         self._update, self._may_have_applied = update, False
@@ -104,7 +104,7 @@ class CompiledUpdate:
     def discard(self) -> None:
         """Forget half an update, and all that was known of the optimizers."""
         self._sums.clear()
-        self._unchanged = None
+        self._last_program = None
 
     def _conclude(self, found: list[Metrics], binding: Binding, outcome: Outcome) -> UpdateResult:
         update, applied = self._update, outcome.finite is None or bool(outcome.finite)
@@ -166,12 +166,12 @@ class CompiledUpdate:
     def _run_captured(
         self, step: GraphModule, trained: list[int], programs: dict[Any, Any], *inputs: Any
     ) -> Sequence[Any]:
-        if self._unchanged and self._unchanged[0] is programs:
-            program = self._unchanged[1]
+        if self._last_program and self._last_program[0] is programs:
+            program = self._last_program[1]
         else:
             program = self._program_for(step, trained, programs, inputs)
-            lasts = self._update.look_ahead and not program.binding.finish.purpose.fresh
-            self._unchanged = (programs, program) if lasts else None
+            reusable = self._update.look_ahead and not program.binding.finish.purpose.fresh
+            self._last_program = (programs, program) if reusable else None
         self._may_have_applied = self._applies
         outputs, outcome = program(inputs)
         self._outcome = program.binding, outcome
