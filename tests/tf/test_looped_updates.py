@@ -111,3 +111,10 @@ def test_no_more_batches_are_read_ahead_than_the_graph_can_take(
     runner = backend.runner(model, optimizer, lambda m, x: m.w * x[0, 0], compile="update")
     runner.train_epoch(backend.loader(np.ones((5, mebibytes * 2**18), np.float32), batch_size=1))
     assert (asked, model.w.numpy()) == (offered, -5)  # A graph takes 4 MiB of batches.
+
+
+def test_a_later_epoch_starts_with_calls_as_long_as_the_last_ones(backend, monkeypatch, calls):
+    monkeypatch.setattr("xaccel.training.look_ahead._SECONDS_A_CALL", np.inf)
+    runner, data = make(backend, "update")
+    runner.fit(data, epochs=2)
+    assert calls == [2, 4, 8, 6, 1, 20, 1]  # An epoch has 20 whole batches, and a short one.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable
 
@@ -12,33 +13,31 @@ from xaccel.training.run_state import RunState
 from xaccel.training.training_data import TrainingData
 
 _SECONDS_A_CALL = 0.1  # A signal has to wait for the engine's call to end.
+Offer = Callable[[int], list[LaterUpdate]]
+"""The `look_ahead` of an `Update`."""
 
 
 class LookAhead:
-    """The `look_ahead` of an `Update`. It offers more updates for as long as calls are quick.
-
-    Args:
-        host_needed_after: given the updates done so far, the last update that the call may run.
-    """
+    """It offers more updates for as long as the engine's calls are quick."""
 
     def __init__(
-        self,
-        host: BackendHooks,
-        optimizers: list[Optimizer],
-        state: RunState,
-        data: TrainingData,
-        host_needed_after: Callable[[int], float],
+        self, host: BackendHooks, optimizers: list[Optimizer], state: RunState, data: TrainingData
     ) -> None:
         self._factory, self._optimizers = host.optimizers, optimizers
-        self._state, self._data, self._host_needed_after = state, data, host_needed_after
-        self._length, self._last_call = 1, time.perf_counter()
+        self._state, self._data = state, data
+        self._length, self._last_call = 1, 0.0
 
-    def __call__(self, most: int) -> list[LaterUpdate]:
+    def until(self, host_needed_after: Callable[[int], float]) -> Offer:
+        """`host_needed_after(updates done)` is the last update that one call may run."""
+        self._last_call = time.perf_counter()
+        return functools.partial(self._offer, host_needed_after)
+
+    def _offer(self, host_needed_after: Callable[[int], float], most: int) -> list[LaterUpdate]:
         before, self._last_call = self._last_call, time.perf_counter()
         quick = self._last_call - before < _SECONDS_A_CALL
         self._length = min(self._length * 2, most + 1) if quick else max(self._length // 2, 1)
         done = self._state.updates
-        batches = self._data.peek(int(min(self._length, self._host_needed_after(done) - done)) - 1)
+        batches = self._data.peek(int(min(self._length, host_needed_after(done) - done)) - 1)
         rates = [self._factory.rates_ahead(each, len(batches)) for each in self._optimizers]
         return [LaterUpdate(*batch, list(own)) for batch, own in zip(batches, zip(*rates))]
 

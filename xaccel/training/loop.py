@@ -16,7 +16,7 @@ from xaccel.training.agreement import Agreement, Plan
 from xaccel.training.callback_list import CallbackList
 from xaccel.training.checkpointer import Checkpointer
 from xaccel.training.logger import Logger
-from xaccel.training.look_ahead import LookAhead, next_multiple
+from xaccel.training.look_ahead import LookAhead, Offer, next_multiple
 from xaccel.training.phases import PhaseEngine, PhaseEngines
 from xaccel.training.recipe import Recipe
 from xaccel.training.run_metrics import RunMetrics
@@ -51,6 +51,7 @@ class UpdateLoop:
         self._observers = callbacks.observers
         self.interrupt = DeferredInterrupt()
         self.agreement = Agreement(host.mesh.world, data, may_read_early=not self._observers)
+        self._look_ahead = LookAhead(host, recipe.optimizers, state, data)
 
     def run(self, runner: Runner, until: float, checkpointer: Checkpointer | None) -> None:
         """Update until the epoch ends, `until` updates are done in all, or a stop is agreed."""
@@ -79,7 +80,7 @@ class UpdateLoop:
                     checkpointer.save()
             self._check_progress()
 
-    def _update(self, runner: Runner, plan: Plan, look_ahead: LookAhead | None) -> bool:
+    def _update(self, runner: Runner, plan: Plan, look_ahead: Offer | None) -> bool:
         """Run each phase that is due on the same micro-batches. Return whether it was applied."""
         due = self._phases.due(self._state.updates)
         micro_batches: Iterable[MicroBatch] = self._data.micro_batches()
@@ -175,7 +176,7 @@ class UpdateLoop:
         engines = self._phases.most_overflowed_first()
         divergence.name_culprit(error, self._host, self._recipe.model, engines, self._data.latest)
 
-    def _make_look_ahead(self, until: float, checkpointer: Checkpointer | None) -> LookAhead | None:
+    def _make_look_ahead(self, until: float, checkpointer: Checkpointer | None) -> Offer | None:
         """None if the host has a part in every update, so that each needs a call of its own."""
         recipe, saves = self._recipe, checkpointer and checkpointer.every
         plain = recipe.whole_update and recipe.accumulate == 1 and not recipe.phases
@@ -194,4 +195,4 @@ class UpdateLoop:
             save = next_multiple(updates, saves) if saves else until
             return min(until, next_check(updates), save, *records)
 
-        return LookAhead(self._host, recipe.optimizers, self._state, self._data, host_needed_after)
+        return self._look_ahead.until(host_needed_after)
