@@ -47,6 +47,25 @@ def test_gloo_gets_the_interface_that_leads_to_the_other_machines(make_hosts):
         host.ip("address add 2001:db8::1/64 dev ib0 nodad")
         cases = CASES
     package = Path(importlib.util.find_spec("xaccel_torch").origin).parent
-    script = package / "parallel" / "interface.py"
+    script = package / "distributed" / "interface.py"
     chosen = host.run(sys.executable, "-c", CHOOSE, script, json.dumps(list(cases)))
     assert dict(zip(cases, chosen.splitlines())) == cases
+
+
+OWN_ADDRESS = """
+import os, runpy, sys
+from xaccel.plugin import Cluster
+own_address = runpy.run_path(sys.argv[1])["own_address"]
+for chosen, on_this_machine in (("eth0", 1), ("ib0,eth0", 1), ("ib0", 2)):
+    os.environ["GLOO_SOCKET_IFNAME"] = chosen
+    print(own_address(Cluster(0, 2, 0, on_this_machine, "192.0.2.1", 29500)))
+"""
+
+
+def test_flags_travel_on_gloos_interface_or_on_one_machine_on_loopback(make_hosts):
+    (host,) = make_hosts(1)
+    host.ip("link add name ib0 up type bridge")
+    host.ip("address add 198.51.100.1/25 dev ib0")
+    package = Path(importlib.util.find_spec("xaccel_torch").origin).parent
+    found = host.run(sys.executable, "-c", OWN_ADDRESS, package / "distributed" / "interface.py")
+    assert found.split() == ["192.0.2.1", "198.51.100.1", "127.0.0.1"]
