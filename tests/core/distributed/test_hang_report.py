@@ -62,7 +62,7 @@ Current thread 0x01 (most recent call first):
     ("file", "activity"),
     [
         ("xaccel/distributed/connections.py", Activity.WAITING),
-        ("xaccel_torch/parallel/transport.py", Activity.WAITING),
+        ("xaccel_torch/distributed/transport.py", Activity.WAITING),
         ("xaccel/distributed/worker_pool.py", Activity.OWN_WORK),
     ],
 )

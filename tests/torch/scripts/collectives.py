@@ -19,19 +19,21 @@ def counted(data, model=None, **options):
     """The commonest messages between two updates: on the device's group, and between the hosts."""
     model, marks = model or nn.Linear(2, 1), []
 
+    class Count(xaccel.Callback):
+        def on_update(self, runner):
+            collectives = (group._get_sequence_number_for_group() for group in groups)
+            marks.append([*collectives, union.call_count])
+
     def step(model, batch):
-        collectives = (group._get_sequence_number_for_group() for group in groups)
-        marks.append([*collectives, union.call_count])
         return model(batch[0]).square().mean()
 
+    options["callbacks"] = [Count(), *options.get("callbacks", ())]
     groups = backend.groups.device, backend.groups.host
     optimizer = backend.optimizers.create("sgd", model, lr=0.01)
     with mock.patch.object(backend.ranks, "union", wraps=backend.ranks.union) as union:
         backend.runner(model, optimizer, step, progress=True, **options).train_epoch(data)
-    marks = torch.tensor(marks[:: options.get("accumulate", 1)])
-    (device, gloo, flags), _ = collections.Counter(
-        map(tuple, marks.diff(dim=0).tolist())
-    ).most_common(1)[0]
+    between = collections.Counter(map(tuple, torch.tensor(marks).diff(dim=0).tolist()))
+    (device, gloo, flags), _ = between.most_common(1)[0]
     assert gloo == 0
     return device, flags
 
