@@ -61,11 +61,11 @@ def job(folder, size, victim=None, count=0):
             die_at(count)
         try:
             train(folder)
+        except RuntimeError:  # Its peer is gone.
+            os._exit(1)
         except xaccel.XaccelError:
             traceback.print_exc()
             os._exit(2)
-        except RuntimeError:  # Its peer is gone.
-            os._exit(1)
         os._exit(0)
     statuses = []
     while pids:

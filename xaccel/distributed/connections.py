@@ -43,6 +43,10 @@ _OPEN_EVERY_PORT = (
 )
 
 
+class PeerLostError(XaccelError, RuntimeError):
+    """Another rank has ended, or is stuck. torch's collectives raise `RuntimeError` for that."""
+
+
 @functools.cache
 def host_ranks(cluster: Cluster) -> Ranks:
     """For backends: the job's `Ranks`, for use before the backend has its own."""
@@ -255,7 +259,7 @@ class TcpTransport(Transport):
         if not isinstance(error, (OSError, EOFError)):
             raise error
         # launch/failure.py matches the first words, to tell this error from its cause.
-        raise XaccelError(
+        raise PeerLostError(
             f"Connection closed by peer: rank {self._rank} waited for a process that has ended "
             "or is stuck. See its output, and make the same collective calls on every rank."
         ) from error
