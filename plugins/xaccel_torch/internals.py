@@ -25,6 +25,7 @@ from xaccel.plugin import Batch
 _MEAN = 1  # ATen's code for that reduction.
 _NLL_LOSS = getattr(getattr(torch.ops.aten, "nll_loss_forward", None), "default", None)
 _RUN_BACKWARD = getattr(torch.autograd.graph, "_engine_run_backward", None)
+_SET_GRAD_ENABLED = getattr(torch._C, "_set_grad_enabled", torch.set_grad_enabled)
 _BASE_MODULE = sys.modules[Optimizer.__module__]
 
 
@@ -84,6 +85,16 @@ def backward(loss: Tensor, gradient: Tensor) -> None:
         _RUN_BACKWARD(
             (loss,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True
         )
+
+
+def call_without_grad(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Inside `torch.no_grad()`, without the objects that a small model would notice it make."""
+    enabled = torch.is_grad_enabled()
+    _SET_GRAD_ENABLED(False)
+    try:
+        return function(*arguments)
+    finally:
+        _SET_GRAD_ENABLED(enabled)
 
 
 def expect_backward(ddp: nn.parallel.DistributedDataParallel) -> None:

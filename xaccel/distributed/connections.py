@@ -37,6 +37,7 @@ _CONNECT_SECONDS = 60  # To a parent, which is known to listen.
 _HANDSHAKE_SECONDS = 10
 _WARN_SECONDS = 60
 _SMALL_BYTES = 1024
+_BUFFERED_BYTES = 2**14  # What a socket takes although nobody reads.
 _OPEN_EVERY_PORT = (
     "The machines must reach each other on every port. Check the firewall, and the other ranks' "
     "output."
@@ -117,17 +118,28 @@ class TcpTransport(Transport):
         self.main_address = ""
 
     def union(self, bits: bytes) -> bytes:
+        return self.start_union(bits)()
+
+    def start_union(self, bits: bytes) -> Callable[[], bytes]:
+        """A leaf sends its bits, and reads the answer later. Any other rank must relay at once."""
         self.connect()
+        # Of two ranks, each can act as the other's leaf, if neither has to wait to send.
+        pair = self._cluster.world_size == 2 and len(bits) <= _BUFFERED_BYTES
+        parent, children = (self._star, []) if pair else (self._parent, self._children)
         try:
-            total = int.from_bytes(bits, "big")
-            for theirs in self._receive(self._children):
-                total |= int.from_bytes(theirs, "big")
-            result = total.to_bytes(len(bits), "big")
-            if self._parent:
-                _send(self._parent, result)
-                (result,) = self._receive(self._parent)
-            _send(self._children, result)
-            return result
+            total = _bitwise_or([bits, *self._receive(children)]) if children else bits
+            _send(parent, total)
+            if children:
+                total = _bitwise_or([total, *self._receive(parent)])
+                _send(children, total)
+                return lambda: total
+        except BaseException as error:
+            self._fail(error)
+        return functools.partial(self._finish_union, bits, parent)
+
+    def _finish_union(self, bits: bytes, parent: list[Connection]) -> bytes:
+        try:
+            return _bitwise_or([bits, *self._receive(parent)])
         except BaseException as error:
             self._fail(error)
 
@@ -310,6 +322,13 @@ class TcpTransport(Transport):
                 if link not in links.values():
                     link.close()
         return [links[name] for name in expected]
+
+
+def _bitwise_or(payloads: list[bytes]) -> bytes:
+    total = 0
+    for payload in payloads:
+        total |= int.from_bytes(payload, "big")
+    return total.to_bytes(len(payloads[0]), "big")
 
 
 def _send(links: list[Connection], payload: bytes) -> None:

@@ -31,6 +31,14 @@ class Transport(ABC):
         It runs in every update, so no rank should handle a message from each of the others.
         """
 
+    def start_union(self, bits: bytes) -> Callable[[], bytes]:
+        """Begin `union`. The function that it returns must be called before any other method.
+
+        By default all is done at once. Override it if a rank can go on working meanwhile.
+        """
+        result = self.union(bits)
+        return lambda: result
+
     @abstractmethod
     def combine(self, payload: bytes, function: Callable[[Iterator[bytes]], bytes]) -> bytes:
         """On every rank, what `function` returns on rank 0, where it reads all ranks' payloads.
@@ -86,6 +94,12 @@ class Ranks:
         if self.size == 1:
             return flags
         return tuple(map(bool, self.union(bytes(flags))))
+
+    def start_any(self, *flags: bool) -> Callable[[], tuple[bool, ...]]:
+        """Begin `any`, and return the function that ends it. Send nothing else in between."""
+        heartbeat.beat()
+        finish = self._transport.start_union(bytes(flags))
+        return lambda: tuple(map(bool, finish()))
 
     def union(self, bits: bytes) -> bytes:
         """The bitwise or of the ranks' bytes, all of one length."""

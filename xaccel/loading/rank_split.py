@@ -85,13 +85,13 @@ class RankSplit:
     def spans(self, size: int, start: int = 0) -> Iterator[slice]:
         """This rank's positions in each global batch. A span may be empty."""
         end = self.end(size, start)
-        block = self.share(end).start
+        block, of_whole_batch = self.share(end).start, self.share(self.batch)
         for first in range(start, end, self.batch):
             last = min(first + self.batch, end)
             if self.contiguous:
                 yield slice(block + self._held(first), block + self._held(last))
             else:
-                share = self.share(last - first)
+                share = of_whole_batch if last < end else self.share(last - first)
                 yield slice(first + share.start, first + share.stop)
 
     def chunks(self, size: int, start: int = 0) -> Iterator[Indices]:

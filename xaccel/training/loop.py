@@ -138,13 +138,14 @@ class UpdateLoop:
         """Count the update, which was applied unless every phase that was due overflowed."""
         state, whole = self._state, self._phases.combine(due, results)
         samples = self._data.commit(whole.updates - 1)
+        all_applied = whole.applied if len(results) == 1 else all(r.applied for r in results)
         if whole.applied:
             state.updates += whole.updates
             for observer in self._observers:
                 observer.after_update(runner)
         state.half_applied = False
         heartbeat.reach_update(state.updates)
-        self._metrics.record_update(whole, samples, all(each.applied for each in results))
+        self._metrics.record_update(whole, samples, all_applied)
         self._data.check_for_end()
         self._data.sizing.review(whole.metrics)
         self._metrics.observe(whole.metrics)

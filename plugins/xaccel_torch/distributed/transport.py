@@ -32,10 +32,13 @@ class GlooTransport(Transport):
         self._tree: Transport | None = None
 
     def union(self, bits: bytes) -> bytes:
+        return self.start_union(bits)()
+
+    def start_union(self, bits: bytes) -> Callable[[], bytes]:
         if self._tree is None:
             tree = TcpTransport(self._cluster, timeout().total_seconds())
             self._tree = tree.connect_through(self, interface.own_address(self._cluster))
-        return self._tree.union(bits)
+        return self._tree.start_union(bits)
 
     def share(self, payload: bytes) -> list[bytes]:
         lengths = [_LENGTH.unpack(each)[0] for each in self._all_gather(_LENGTH.pack(len(payload)))]

@@ -7,8 +7,7 @@ with none. Outside a runner's step, all are at the same batch.
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -50,15 +49,16 @@ class Gathers:
     def __init__(self, device: TorchDevice) -> None:
         self._ranks, self._group, self._device = device.mesh.data, device.groups.data, device.device
         self._batch = 0
+        self._outer: list[Gathers | None] = []
         self.link: Tensor | None = None
 
-    @contextlib.contextmanager
-    def as_current(self) -> Iterator[None]:
-        outer, Gathers.current = Gathers.current, self
-        try:
-            yield
-        finally:
-            Gathers.current = outer
+    def __enter__(self) -> None:
+        """Inside, `backend.gather` comes here."""
+        self._outer.append(Gathers.current)
+        Gathers.current = self
+
+    def __exit__(self, *_: object) -> None:
+        Gathers.current = self._outer.pop()
 
     def share(self, array: Array) -> list[Array]:
         """The arrays of the ranks that are running this batch."""

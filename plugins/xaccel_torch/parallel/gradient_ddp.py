@@ -31,24 +31,33 @@ class _Holder(nn.Module):
         pass
 
 
+AskUsed = Callable[[Sequence[bool]], Callable[[], Sequence[bool]]]
+"""It is told which parameters have a gradient here. Its result gives those of any rank."""
+
+
 class _Pass:
     """A backward pass as DDP's communication hook sees it. With no `share`, nothing is sent."""
 
     def __init__(self, group: Any) -> None:
         self._mean = MeanOverRanks(group)
-        self.start(None, lambda: None)
+        self.start(None, lambda: tuple)
 
-    def start(self, share: Share | None, before_waiting: Callable[[], None]) -> None:
-        self._share, self._before_waiting, self.done = share, before_waiting, False
+    def start(
+        self, share: Share | None, ask_used: Callable[[], Callable[[], Sequence[bool]]]
+    ) -> None:
+        self._share, self._ask_used, self.done = share, ask_used, False
+        self.used: Sequence[bool] = ()
 
     def reduce(self, bucket: Any) -> torch.futures.Future[Tensor]:
         """DDP reads no bucket until the backward pass ends, so the last one's call awaits all."""
         buffer, self.done = bucket.buffer(), bucket.is_last()
-        if self._share is not None:
-            self._mean.send(buffer, self._share, last=self.done)
-            if self.done:
-                self._before_waiting()
-                self._mean.finish()
+        if self._share is not None and self.done:
+            wait_for_used = self._ask_used()  # It travels beside the last bucket.
+            self._mean.send(buffer, self._share, last=True)
+            self._mean.finish()
+            self.used = wait_for_used()
+        elif self._share is not None:
+            self._mean.send(buffer, self._share, last=False)
         reduced: torch.futures.Future[Tensor] = torch.futures.Future()
         reduced.set_result(buffer)
         return reduced
@@ -80,21 +89,11 @@ class GradientDdp:
             hook.remove()
 
     @contextlib.contextmanager
-    def reducing(
-        self,
-        loss: Tensor | None,
-        share: Share,
-        used_anywhere: Callable[[Sequence[bool]], Sequence[bool]],
-    ) -> Iterator[None]:
-        """The scope of a backward pass from `loss`, if there is one.
-
-        `used_anywhere` is told which parameters have a gradient here, while the last bucket
-        travels. It returns which have one on any rank.
-        """
-        used: list[bool] = []
+    def reducing(self, loss: Tensor | None, share: Share, ask_used: AskUsed) -> Iterator[None]:
+        """The scope of a backward pass from `loss`, if there is one."""
         self._reached.clear()
         self._filled.clear()
-        self._pass.start(share, lambda: used.extend(used_anywhere(self._used_here())))
+        self._pass.start(share, lambda: ask_used(self._used_here()))
         internals.expect_backward(self._ddp)
         unused = []
         try:
@@ -109,8 +108,9 @@ class GradientDdp:
                 late = [place for place in range(len(self._nodes)) if place not in self._reached]
                 self._fill(late)
                 unused += late
+            used = self._pass.used
         finally:
-            self._pass.start(None, lambda: None)  # DDP holds it, and must not keep us alive.
+            self._pass.start(None, lambda: tuple)  # DDP holds it, and must not keep us alive.
         if loss is not None:
             self._missed = unused
         for parameter, is_used in zip(self.parameters, used):

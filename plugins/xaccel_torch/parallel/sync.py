@@ -14,6 +14,7 @@ from typing import Literal
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 import xaccel
 from xaccel.plugin import Recipe
@@ -116,14 +117,32 @@ class Replicated(GradientSync):
     def last_backward(self, loss: Tensor | None, share: Share) -> Iterator[None]:
         outside_ddp = False
 
-        def used_anywhere(used: Sequence[bool]) -> Sequence[bool]:
-            nonlocal outside_ddp
+        def ask_used(used: Sequence[bool]) -> Callable[[], Sequence[bool]]:
             trains_others = any(map(_is_trained, self._outside_ddp()))
-            _, outside_ddp, *anywhere = self._exchange([trains_others, *used], not_gathering=True)
-            return anywhere
+            answer = self._ask([trains_others, *used], not_gathering=True)
 
-        with self._densifying(), self._reducing(loss, share, used_anywhere):
-            yield
+            def used_anywhere() -> Sequence[bool]:
+                nonlocal outside_ddp
+                _, outside_ddp, *anywhere = _checked(answer())
+                return anywhere
+
+            return used_anywhere
+
+        hooks = self._densify_from_now() if self._embeddings else ()
+        try:
+            if self._ddp is None:
+                yield
+                ask_used(())()
+            else:
+                with self._ddp.reducing(loss, share, ask_used):
+                    yield
+        except RuntimeError as error:
+            if "mark a variable ready only once" in str(error):
+                raise xaccel.ConfigError(_REENTRANT) from error
+            raise
+        finally:
+            for hook in hooks:
+                hook.remove()
         self.lazy.share_weights()
         if outside_ddp:
             self._average_outside_ddp(share)
@@ -134,7 +153,7 @@ class Replicated(GradientSync):
     def any_rank_gathers(self, *, gathering: bool = False, not_gathering: bool = False) -> bool:
         """Tell the ranks whether this one's steps call `gather`. An idle rank says neither."""
         padding = [False] * (1 + (len(self._ddp.parameters) if self._ddp else 0))
-        return self._exchange(padding, gathering=gathering, not_gathering=not_gathering)[0]
+        return _checked(self._ask(padding, gathering=gathering, not_gathering=not_gathering)())[0]
 
     def discard(self) -> None:
         """Drop DDP, which does not recover from a pass that an error cut short."""
@@ -142,52 +161,18 @@ class Replicated(GradientSync):
             self._ddp.close()
         self._ddp, self._mean = None, MeanOverRanks(self._device.groups.data)
 
-    def _exchange(
+    def _ask(
         self, flags: Sequence[bool], *, gathering: bool = False, not_gathering: bool = False
-    ) -> list[bool]:
-        """Whether any rank gathers, and then whether any has each of `flags`.
+    ) -> Callable[[], Sequence[bool]]:
+        """An update's messages all have this form, so ranks that send different ones can tell."""
+        return self._ranks.start_any(not_gathering, gathering, *flags)
 
-        All of an update's messages have this form, so ranks that send different ones can tell.
-        """
-        some_do_not, *found = self._ranks.any(not_gathering, gathering, *flags)
-        if some_do_not and found[0]:
-            raise xaccel.ConfigError(
-                "One rank's step calls gather, and another's did not. Make the same calls, in the "
-                "same order, whatever the batch holds."
-            )
-        return found
-
-    @contextlib.contextmanager
-    def _reducing(
-        self,
-        loss: Tensor | None,
-        share: Share,
-        used_anywhere: Callable[[Sequence[bool]], Sequence[bool]],
-    ) -> Iterator[None]:
-        if self._ddp is None:
-            yield
-            used_anywhere(())
-            return
-        try:
-            with self._ddp.reducing(loss, share, used_anywhere):
-                yield
-        except RuntimeError as error:
-            if "mark a variable ready only once" in str(error):
-                raise xaccel.ConfigError(_REENTRANT) from error
-            raise
-
-    @contextlib.contextmanager
-    def _densifying(self) -> Iterator[None]:
+    def _densify_from_now(self) -> list[RemovableHandle]:
         """DDP's buckets are dense, and neither nccl nor hccl reduces a sparse tensor."""
         sparse = [module.weight for module in self._embeddings if module.sparse]
-        hooks = [w.register_post_accumulate_grad_hook(_densify) for w in sparse if w.requires_grad]
-        try:
-            for weight in sparse:
-                _densify(weight)
-            yield
-        finally:
-            for hook in hooks:
-                hook.remove()
+        for weight in sparse:
+            _densify(weight)
+        return [w.register_post_accumulate_grad_hook(_densify) for w in sparse if w.requires_grad]
 
     def _average_outside_ddp(self, share: Share) -> None:
         others = self._outside_ddp()
@@ -204,6 +189,16 @@ class Replicated(GradientSync):
 
     def _outside_ddp(self) -> list[Tensor]:
         return [p for p in self._parameters() if id(p) not in self._in_ddp]
+
+
+def _checked(answer: Sequence[bool]) -> Sequence[bool]:
+    """From an answer to `_ask`: whether any rank gathers, and then whether any has each flag."""
+    if answer[0] and answer[1]:
+        raise xaccel.ConfigError(
+            "One rank's step calls gather, and another's did not. Make the same calls, in the "
+            "same order, whatever the batch holds."
+        )
+    return answer[1:]
 
 
 def _is_trained(parameter: Tensor) -> bool:

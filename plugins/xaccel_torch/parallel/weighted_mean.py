@@ -126,7 +126,7 @@ class MeanOverRanks:
             return
         if self._layout != (inside, flat.dtype):
             self._message, self._layout = flat.new_empty(inside + 1), (inside, flat.dtype)
-            self._front, self._count = self._message.split_with_sizes([inside, 1])
+            self._front, self._count = self._message[:inside], self._message[inside]
         self._count.fill_(share.count)
         if inside:
             torch.mul(flat, share.weight, out=self._front)
@@ -138,9 +138,9 @@ class MeanOverRanks:
         under_way, self._under_way = self._under_way, []
         for _, _, work in under_way:
             work.wait()
-        factor = self._count.clamp(min=TINY).reciprocal_()
+        factor = self._count.clamp_min_(TINY).reciprocal_()
         for total, mean, _ in under_way:
-            torch.mul(total, factor[0], out=mean)
+            torch.mul(total, factor, out=mean)
 
     def of_gradients(self, parameters: Iterable[Tensor], share: Share) -> None:
         """All in one call, for parameters that no DDP holds. A missing gradient counts as zeros."""

@@ -133,7 +133,7 @@ class ShardedSteps(StepsOnRanks):
         loss, link = roots or (None, None)
         backward = self._passes.backward(self._sharded, (self._name, "backward"), idle=not roots)
         with mark("backward"):
-            with backward, gathers.as_current():
+            with backward, gathers:
                 empty = metrics is not None and is_known_zero(metrics["loss"][-1])
                 self._passes.sends_zeros = empty and link is None
                 self._gradients.backward(metrics, loss, False, link=link)
@@ -150,7 +150,7 @@ class ShardedSteps(StepsOnRanks):
 
     def _forward(self, compute: Callable[[], Any] | None, name: Hashable) -> Any:
         gathers = self._gathers
-        with self._passes.forward(self._sharded, name, idle=compute is None), gathers.as_current():
+        with self._passes.forward(self._sharded, name, idle=compute is None), gathers:
             gathers.link = None
             result = compute and self._sharded.call(compute)
             gathers.finish_pass(idle=compute is None)

@@ -95,7 +95,9 @@ class Gradients:
             parameter.grad = None
         self._weighter.reset()
 
-    def _reducing(self, loss: Tensor | None) -> contextlib.ExitStack:
+    def _reducing(self, loss: Tensor | None) -> contextlib.AbstractContextManager[object]:
+        if len(self.syncs) == 1:
+            return self.syncs[0].last_backward(loss, self._weighter.share())
         with contextlib.ExitStack() as reductions:
             for sync in self.syncs:
                 reductions.enter_context(sync.last_backward(loss, self._weighter.share()))

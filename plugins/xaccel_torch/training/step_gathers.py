@@ -38,13 +38,13 @@ class StepGathers(Gathers):
     def micro_batch(self) -> contextlib.AbstractContextManager[None]:
         """The scope of a step, whose gathers come here. A rank without rows enters it too."""
         self._batch, self.link = self._batch + 1, None
-        return self.as_current()
+        return self
 
     @contextlib.contextmanager
     def backward_pass(self) -> Iterator[None]:
         """The scope of a pass from `link`, which must start by finding a common divisor."""
         self._meet(_BACKWARD)
-        with self.as_current():  # Activation checkpointing gathers again.
+        with self:  # Activation checkpointing gathers again.
             yield
         self.link = None
 

@@ -116,8 +116,8 @@ class ReplicatedSteps(StepsOnRanks):
         self._gathers.start_update()
         self._share_buffers()
         self._lazy.share_random_state()
-        found = (self._train(step, update, each) for each in update.micro_batches)
-        return [kept(metrics) for metrics in found if metrics]
+        found = [self._train(step, update, each) for each in update.micro_batches]
+        return [metrics for metrics in found if metrics]
 
     def infer(self, step: Callable[..., _T], batch: Any, *arguments: Any) -> _T | None:
         with self._gathers.micro_batch():
@@ -143,4 +143,4 @@ class ReplicatedSteps(StepsOnRanks):
             if pending or last:
                 common = own_collectives or self._uses_sync_norm()
                 gradients.backward(pending, loss_of(pending), last, common_divisor=common)
-        return metrics
+        return metrics and kept(metrics)

@@ -30,7 +30,8 @@ def counted(data, model=None, **options):
     options["callbacks"] = [Count(), *options.get("callbacks", ())]
     groups = backend.groups.device, backend.groups.host
     optimizer = backend.optimizers.create("sgd", model, lr=0.01)
-    with mock.patch.object(backend.ranks, "union", wraps=backend.ranks.union) as union:
+    transport = backend.ranks._transport
+    with mock.patch.object(transport, "start_union", wraps=transport.start_union) as union:
         backend.runner(model, optimizer, step, progress=True, **options).train_epoch(data)
     between = collections.Counter(map(tuple, torch.tensor(marks).diff(dim=0).tolist()))
     (device, gloo, flags), _ = between.most_common(1)[0]

@@ -114,8 +114,7 @@ class Program:
 
     def __call__(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Outcome]:
         """The step's outputs, and what became of its loss."""
-        with torch.no_grad():
-            results = self._compiled(*inputs, *self.others)
+        results = internals.call_without_grad(self._compiled, *inputs, *self.others)
         count, checks, measures = self._layout
         if len(results) == count:
             return results, self._plain

@@ -66,7 +66,8 @@ class OptimizerInputs:
         self._optimizers, self._device = optimizers, device
         self._settings: object = None
         self._structure: object = None
-        self._rates: list[tuple[Settings, float]] = []
+        self._groups: list[Settings] = []
+        self._rates: list[float] = []
         self.held: dict[int, Held] = {}
         self.dampened: list[Held] = []
         self.numbers = torch.empty(0)
@@ -106,11 +107,12 @@ class OptimizerInputs:
             values if self.numbers.is_cpu else values.pin_memory(), non_blocking=True
         )
         self._settings, self._structure = settings, structure
-        self._rates = [(group, float(group["lr"])) for _, group in groups]
+        self._groups = [group for _, group in groups]
+        self._rates = [float(group["lr"]) for group in self._groups]
 
     def rates_have_moved(self) -> bool:
         """Since the last `refresh`. This is far quicker to ask."""
-        return any(group["lr"] != rate for group, rate in self._rates)
+        return [group["lr"] for group in self._groups] != self._rates
 
 
 def _snapshot(pair: tuple[Optimizer, Settings]) -> tuple[Any, ...]:
