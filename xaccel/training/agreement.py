@@ -68,6 +68,9 @@ class Agreement:
         Unless the loop `goes_on`, nothing is read early: the script may change its data first.
         """
         data = self._data
+        if self._ranks.size == 1 and data.may_have_more():
+            self.stopping = self.stop_requested
+            return save_is_due
         is_read = self._reads_early and goes_on and data.read_early()
         self.stopping, save, more, unread, some_idle = self._ranks.any(
             self.stop_requested,

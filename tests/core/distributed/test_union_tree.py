@@ -146,3 +146,16 @@ def test_a_forked_child_keeps_no_connection_open(job):
         os._exit(0 if all(link.closed for link in links) else 1)
     assert os.waitpid(pid, 0)[1] == 0
     assert on_each(lambda each: each.union(b"\2"), transports) == [b"\2"] * 10
+
+
+@pytest.mark.parametrize("length", [1, 2**20])
+def test_two_ranks_exchange_bits_of_any_length(job, length):
+    bits = [bytes([1 << rank]) * length for rank in range(2)]
+    found = on_each(lambda each, mine: each.union(mine), connected(job(2)), bits)
+    assert found == [b"\3" * length] * 2
+
+
+def test_a_leaf_goes_on_before_the_others_have_sent(job):
+    root, *leaves = connected(job(3))
+    finishes = [leaf.start_union(bytes([rank])) for rank, leaf in enumerate(leaves, 1)]
+    assert [root.union(b"\4"), *(finish() for finish in finishes)] == [b"\7"] * 3
