@@ -103,8 +103,10 @@ def test_dropout_and_nested_results_do_not_depend_on_the_calls_lengths(backend):
 def test_no_more_batches_are_read_ahead_than_the_graph_can_take(
     backend, monkeypatch, mebibytes, offered
 ):
-    asked, look_ahead = set(), LookAhead.__call__
-    monkeypatch.setattr(LookAhead, "__call__", lambda self, n: asked.add(n) or look_ahead(self, n))
+    asked, offer = set(), LookAhead._offer
+    monkeypatch.setattr(
+        LookAhead, "_offer", lambda self, until, n: asked.add(n) or offer(self, until, n)
+    )
     model = tf.Module()
     model.w = tf.Variable(0.0)
     optimizer = backend.optimizers.create("sgd", model, lr=1.0)
