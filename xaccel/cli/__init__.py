@@ -9,11 +9,10 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from xaccel.cli import bench, check, compare, convert, demo, doctor, export, inspect, run
 from xaccel.diagnostics import porting
 from xaccel.errors import XaccelError
 
-_COMMANDS = (demo, run, compare, doctor, check, bench, convert, export, inspect)
+_COMMANDS = ("demo", "run", "compare", "doctor", "check", "bench", "convert", "export", "inspect")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,17 +25,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     version = importlib.metadata.version("xaccel")
     parser.add_argument("--version", action="version", version=f"xaccel {version}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for command in _COMMANDS:
-        command.register(commands)
+    argv = sys.argv[1:] if argv is None else argv
+    # Importing the other commands would take longer than most take to run.
+    for name in [argv[0]] if argv and argv[0] in _COMMANDS else _COMMANDS:
+        importlib.import_module(f"xaccel.cli.{name}").register(commands)
     args = parser.parse_args(argv)
     name = args.command
     if name in ("check", "doctor"):  # They run no script of the user's.
         os.environ[porting.PARTS] = ""
     try:
         status: int = args.run(args)
+        sys.stdout.flush()
     except XaccelError as error:
         print(f"xaccel {name}: {error}", file=sys.stderr)
         return 1
+    except BrokenPipeError:  # As after `| head`. Python would fail again as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return status

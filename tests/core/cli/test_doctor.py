@@ -1,6 +1,10 @@
 import importlib.metadata
 import json
+import os
 import platform
+import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -72,3 +76,12 @@ def test_backends_share_a_process_until_one_is_broken(install, xaccel):
 def test_a_plugin_that_crashes_on_import_is_named(install, xaccel):
     install("faulty", {}, preamble="os.abort()")
     assert "faulty.py" in findings(xaccel)["plugins"]["reason"]
+
+
+def test_a_reader_that_has_left_ends_a_command_without_a_traceback():
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "xaccel", "doctor"]
+    done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, text=True)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (128 + signal.SIGPIPE, "")
