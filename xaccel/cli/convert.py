@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import importlib.util
 
 from xaccel.arguments import path, whole
 from xaccel.errors import ConfigError
@@ -39,6 +40,8 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 
 
 def _run(args: argparse.Namespace) -> int:
+    if not all(map(importlib.util.find_spec, ("duckdb", "pyarrow"))):
+        raise ConfigError("It needs DuckDB and Arrow: pip install 'xaccel[convert]'")
     from xaccel.data import SplitBinaryDataset
     from xaccel.data.converting import output, plan
 

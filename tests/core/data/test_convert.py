@@ -18,7 +18,7 @@ import pytest
 
 from xaccel.cli import main
 from xaccel.data import FeatureSpec, SplitBinaryDataset
-from xaccel.data.converting import database, output, vocabulary
+from xaccel.data.converting import database, output
 
 ROWS = [
     ["clicked", "price", "user", "city"],
@@ -131,7 +131,7 @@ def test_columns_by_number_with_log1p_and_several_labels():
 
 
 def test_order_and_identity_hold_through_many_blocks_and_late_surprises(monkeypatch):
-    monkeypatch.setattr(vocabulary, "_BLOCK_ROWS", 100_000)
+    monkeypatch.setattr("xaccel.data.converting.rows._BLOCK_ROWS", 30_000)
     monkeypatch.setattr(output, "BLOCK_VALUES", 100_000)
     late = [
         "0012",
@@ -339,3 +339,18 @@ def test_a_csv_spec_keeps_its_ids_and_joins_its_chunks():
 )
 def test_data_that_contradicts_its_spec_is_refused(refused, last, message):
     refused(message, *csv_spec(last))
+
+
+def test_lists_of_text_get_the_same_ids_when_every_row_is_a_block(monkeypatch):
+    monkeypatch.setattr("xaccel.data.converting.rows._BLOCK_ROWS", 1)
+    tags = "[['b', 'a'], [], NULL, ['c', 'a ', ''], ['a', 'c']]"
+    duckdb.execute(f"COPY (SELECT 1 AS y, unnest({tags}) AS tags) TO 'a.parquet'")
+    spec = convert("--train=a.parquet", "--label=y", "--categorical=tags")
+    assert read(spec)[2] == {"tags": [[3, 1, -1], [-1] * 3, [-1] * 3, [2, 1, 0], [1, 2, -1]]}
+
+
+def test_a_fault_after_many_blocks_is_named_by_its_row(refused):
+    rows = [[1, "x" * 100]] * 300_000
+    name = save("a.csv", [*rows, [1], *rows[:9]])
+    words = "--no-header", "--label=1", "--categorical=2"
+    refused("a.csv, row 300001, column 2: the row has fewer", "--train", name, *words)

@@ -6,7 +6,6 @@ import contextlib
 import glob
 import os
 import re
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -14,9 +13,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from xaccel.errors import ConfigError, DataError
+import duckdb
+import pyarrow as pa
+
+from xaccel.errors import DataError
 
 _MOST_THREADS = 16
+_STREAMED_ROWS = 2**17
+# In the middle of a stream, DuckDB's errors arrive as Arrow's.
+_FAULTS = (duckdb.InvalidInputException, duckdb.IOException, pa.ArrowException, OSError)
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 # Left to guess these, DuckDB would drop rows that look like titles or comments.
 _CSV = "comment='', skip=0, hive_partitioning=false"
@@ -48,16 +53,13 @@ def literal(text: object) -> str:
 @contextlib.contextmanager
 def connect(folder: Path) -> Iterator[Database]:
     """A database that spills into `folder`."""
-    try:
-        import duckdb
-    except ImportError:
-        raise ConfigError("It reads files with DuckDB: pip install 'xaccel[convert]'") from None
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     threads = min(cores or 1, _MOST_THREADS)
     settings: dict[str, Any] = {
         # Or else the allocator keeps hundreds of megabytes that a large vocabulary has freed.
         "allocator_bulk_deallocation_flush_threshold": "32MiB",
         "allocator_flush_threshold": "32MiB",
+        "arrow_large_buffer_size": True,  # A block's text may pass 2 GB.
         "autoinstall_known_extensions": False,
         "autoload_known_extensions": False,
         # Every join looks rows up in a vocabulary. These would reverse it, or test rows twice.
@@ -68,8 +70,8 @@ def connect(folder: Path) -> Iterator[Database]:
     }
     try:
         with duckdb.connect(config=settings) as connection:
-            yield Database(connection, threads, (duckdb.InvalidInputException, duckdb.IOException))
-    except (duckdb.Error, RuntimeError) as error:
+            yield Database(connection, threads)
+    except (duckdb.Error, pa.ArrowException, RuntimeError) as error:
         if "interrupted" in str(error).lower():  # That is how DuckDB reports Ctrl-C.
             raise KeyboardInterrupt from None
         raise DataError(f"DuckDB failed while working in {folder}: {_cause(error)}") from None
@@ -78,25 +80,42 @@ def connect(folder: Path) -> Iterator[Database]:
 class Database:
     """Each thread has a connection of its own, and so its own temporary tables."""
 
-    def __init__(self, connection: Any, threads: int, faults: tuple[type[Exception], ...]) -> None:
-        self._connection, self._threads, self._faults = connection, threads, faults
+    def __init__(self, connection: Any, threads: int) -> None:
+        self._connection, self.threads = connection, threads
         self._cursors: dict[threading.Thread, Any] = {}
         self._stopped = False
         self.limit_memory(columns=0)
 
     def limit_memory(self, columns: int) -> None:
-        """Each thread holds a block of every column that it loads. The rest spills to disk."""
-        self.execute(f"SET memory_limit = '{256 + self._threads * (96 + columns)}MiB'")
+        """Each thread holds some rows of every column that it reads. The rest spills to disk."""
+        self.execute(f"SET memory_limit = '{256 + self.threads * (96 + columns)}MiB'")
 
-    def execute(self, query: str) -> Any:
-        if self._stopped:
-            raise CancelledError
-        thread = threading.current_thread()
-        if thread not in self._cursors:
-            self._cursors[thread] = cursor = self._connection.cursor()
-            has_bar = thread is threading.main_thread() and sys.stdout.isatty()
-            cursor.execute(f"SET enable_progress_bar = {has_bar}")
-        return self._cursors[thread].execute(query)
+    def execute(self, query: str, **tables: Any) -> Any:
+        """The query may name these Arrow `tables`."""
+        return self._cursor(tables).execute(query)
+
+    def stream(self, query: str, **tables: Any) -> Iterator[Any]:
+        """Its result as Arrow's record batches. Read them all before the thread's next query."""
+        yield from self._cursor(tables).sql(query).arrow(_STREAMED_ROWS)
+
+    def read(self, file: InputFile, selected: str, size: int) -> Iterator[Any]:
+        """The file's rows in order, as Arrow tables of about `size`."""
+        names = file.names if file.first_row > 1 else ()
+        with self.reading(file.path, names), self._connect() as busy:
+            batches = []
+            for batch in busy.sql(f"SELECT {selected} FROM {file.reader}").arrow(size):
+                batches.append(batch)
+                if sum(map(len, batches)) >= size:
+                    yield pa.Table.from_batches(batches)
+                    batches = []
+            if any(map(len, batches)):
+                yield pa.Table.from_batches(batches)
+
+    def describe(self, file: InputFile, row: int, place: int, name: str) -> str:
+        """The file, row and column of a value, and the value as it was written."""
+        (text,) = self.row(f"SELECT c{place}::VARCHAR FROM {file.reader} LIMIT 1 OFFSET {row}")
+        shown = f"{text!r:.80}" if text and text.strip() else "a blank"
+        return f"{file.path}, row {file.first_row + row}, column {name!r}: {shown}"
 
     @contextlib.contextmanager
     def overlapping(self, jobs: Iterable[Callable[[], Any]]) -> Iterator[Iterator[Any]]:
@@ -110,8 +129,23 @@ class Database:
                     cursor.interrupt()
                 raise
 
-    def row(self, query: str) -> Any:
-        return self.execute(query).fetchone()
+    def _cursor(self, tables: dict[str, Any]) -> Any:
+        if self._stopped:
+            raise CancelledError
+        thread = threading.current_thread()
+        if thread not in self._cursors:
+            self._cursors[thread] = self._connect()
+        for name, table in tables.items():
+            self._cursors[thread].register(name, table)
+        return self._cursors[thread]
+
+    def _connect(self) -> Any:
+        cursor = self._connection.cursor()
+        cursor.execute("SET enable_progress_bar = false")
+        return cursor
+
+    def row(self, query: str, **tables: Any) -> Any:
+        return next(iter(self.execute(query, **tables).fetchall()), None)
 
     def open(self, path: Path, *, header: bool) -> InputFile:
         try:
@@ -137,7 +171,7 @@ class Database:
         """Report a file that DuckDB cannot parse by its row and column."""
         try:
             yield
-        except self._faults as error:
+        except _FAULTS as error:
             line = re.search(r"Error on Line: (\d+)", str(error))
             place = f"{path}, row {line[1]}" if line else str(path)
             counts = re.search(r"Expected Number of Columns: (\d+) Found: (\d+)", str(error))

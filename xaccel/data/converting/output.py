@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -15,6 +16,7 @@ import yaml
 
 from xaccel.data import schema
 from xaccel.data.converting import destination, rows
+from xaccel.data.converting.columns import Numbers
 from xaccel.data.converting.database import Database, connect
 from xaccel.data.converting.plan import Column, Plan
 from xaccel.data.converting.vocabulary import Vocabulary
@@ -24,7 +26,7 @@ from xaccel.data.writer import BLOCK_VALUES, stored
 from xaccel.errors import ConfigError, DataError
 
 Array = Any
-_VOCABULARY = "vocabulary"
+_ROWS, _VOCABULARY = ".rows", "vocabulary"
 _EXACT = 2**53  # Numbers pass through float64, which holds every whole number below this.
 
 
@@ -61,7 +63,7 @@ def convert(out: Path, make_plan: Callable[[Database], Plan], options: Options) 
 class _Conversion:
     def __init__(self, database: Database, plan: Plan, options: Options, folder: Path) -> None:
         self._database, self._plan, self._options, self._folder = database, plan, options, folder
-        self._loaded: dict[str, dict[str, rows.Loaded]] = {}  # By mapping, and then by feature.
+        self._loaded: dict[str, dict[str, Any]] = {}  # `Texts` or `Numbers`, by mapping and name.
         self._features: dict[str, dict[str, Any]] = {column.name: {} for column in plan.columns}
         self._files: dict[str, list[str]] = {}
         self._vocabularies: dict[str, str] = {}
@@ -70,14 +72,18 @@ class _Conversion:
         """Write the files, and return their spec."""
         plan = self._plan
         self._database.limit_memory(sum(column.hotness or 1 for column in plan.columns))
+        (self._folder / _ROWS).mkdir()
         for index, (mapping, chunks) in enumerate(plan.mappings.items()):
             (self._folder / mapping).mkdir(parents=True)
             self._loaded[mapping] = rows.load(
-                self._database, f"rows{index}", mapping, chunks, plan.columns
+                self._database, self._folder / _ROWS / f"rows{index}", mapping, chunks, plan.columns
             )
         jobs = list(self._jobs())
         with self._database.overlapping(jobs) as summaries:
-            for index, summary in enumerate(summaries, 1):
+            for index, (file, summary) in enumerate(zip(self._files, summaries), 1):
+                for mapping in self._loaded:  # Here, so that no job waits for the disk.
+                    with (self._folder / mapping / file).open("ab") as written:
+                        os.fsync(written.fileno())
                 print(f"[{index}/{len(jobs)}] {summary}", file=sys.stderr, flush=True)
         return self._document()
 
@@ -100,23 +106,19 @@ class _Conversion:
     def _in(self, channel: str) -> list[Column]:
         return [column for column in self._plan.columns if column.channel == channel]
 
-    def _of(self, column: Column) -> dict[str, rows.Loaded]:
+    def _of(self, column: Column) -> dict[str, Any]:
         return {mapping: loaded[column.name] for mapping, loaded in self._loaded.items()}
 
-    def _largest(self, column: Column, value: str) -> Any:
-        """The maximum over all rows of some SQL, in which `{0}` is the feature's value."""
-        found = (
-            self._database.row(f"SELECT max({value.format(slot)}) FROM {loaded.table}")[0]
-            for loaded in self._of(column).values()
-            for slot in loaded.slots
-        )
-        return max(each or 0 for each in found)
+    def _blocks(self, column: Column) -> Iterator[Array]:
+        """A feature's numbers in every mapping."""
+        for loaded in self._of(column).values():
+            yield from loaded.blocks(max(1, BLOCK_VALUES // loaded.slots))
 
     def _dtype_of_numbers(self, column: Column) -> np.dtype[Any]:
         if column.dtype is not None:
             return column.dtype
-        is_binary = column.channel == "label" and not self._largest(column, "{0} NOT IN (0, 1)")
-        return np.dtype("bool" if is_binary else "<f4")
+        binary = (((block == 0) | (block == 1)).all() for block in self._blocks(column))
+        return np.dtype("bool" if column.channel == "label" and all(binary) else "<f4")
 
     def _write_numbers(self, file: str, columns: list[Column], dtype: np.dtype[Any]) -> str:
         size = max(1, BLOCK_VALUES // len(columns))
@@ -127,13 +129,9 @@ class _Conversion:
         return f"{file}: {dtype.name}."
 
     def _numbers(
-        self, loaded: rows.Loaded, column: Column, dtype: Any, cardinality: int | None, size: int
+        self, loaded: Numbers, column: Column, dtype: Any, cardinality: int | None, size: int
     ) -> Iterator[Array]:
-        blank = "'nan'" if column.channel == "label" else schema.PADDING if column.hotness else 0
-        values = ", ".join(f"coalesce({slot}, {blank}) AS {slot}" for slot in loaded.slots)
-        for start, _, block in loaded.blocks(size):
-            found = self._database.execute(f"SELECT {values} FROM {block}").fetchnumpy()
-            table = np.stack(list(found.values()), axis=1)
+        for start, table in zip(itertools.count(0, size), loaded.blocks(size)):
             if self._options.log1p and column.channel == "numerical":
                 table[(table < 0) & np.isfinite(table)] = 0
                 with np.errstate(invalid="ignore"):
@@ -149,13 +147,15 @@ class _Conversion:
     def _write_ids(self, file: str, column: Column) -> str:
         feature, options, vocabulary = self._of(column), self._options, None
         if column.is_text:
-            vocabulary = Vocabulary(self._database, feature, options.min_count, options.buckets)
+            vocabulary = Vocabulary(
+                self._database, feature["train"], options.min_count, options.buckets
+            )
             cardinality = vocabulary.cardinality
             if not options.buckets:
                 vocabulary.save(self._folder / self._vocabularies[column.name])
         else:
-            in_range = f"CASE WHEN {{0}} BETWEEN 0 AND {_EXACT} THEN {{0}} END"
-            cardinality = column.cardinality or int(self._largest(column, in_range)) + 1
+            largest = (ids.max(initial=0, where=ids <= _EXACT) for ids in self._blocks(column))
+            cardinality = column.cardinality or int(max(largest)) + 1
         dtype = np.dtype(id_dtype(cardinality)) if column.dtype is None else column.dtype
         if cardinality - 1 > np.iinfo(dtype).max:
             raise DataError(
@@ -164,11 +164,11 @@ class _Conversion:
         shares = []
         for mapping, loaded in feature.items():
             if vocabulary:
-                blocks = vocabulary.ids(loaded, bool(column.hotness))
+                blocks = vocabulary.ids(loaded, bool(column.hotness), dtype)
             else:
-                size = max(1, BLOCK_VALUES // len(loaded.slots))
+                size = max(1, BLOCK_VALUES // loaded.slots)
                 blocks = self._numbers(loaded, column, dtype, cardinality, size)
-            zeros = self._write(mapping, file, (ids.astype(dtype) for ids in blocks))
+            zeros = self._write(mapping, file, blocks)
             shares.append(f"{zeros:.1%} of {mapping}")
         self._features[column.name] = {"dtype": dtype.name, "cardinality": cardinality}
         if column.hotness:
@@ -180,10 +180,8 @@ class _Conversion:
         values = others = 0
         with (self._folder / mapping / file).open("xb") as output:
             for block in blocks:
-                output.write(block.tobytes())
+                output.write(block)
                 values, others = values + block.size, others + int(np.count_nonzero(block))
-            output.flush()
-            os.fsync(output.fileno())
         return 1 - others / values
 
     def _document(self) -> dict[str, Any]:

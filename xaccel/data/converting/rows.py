@@ -1,72 +1,40 @@
-"""A mapping's rows, parsed once into tables from which each feature is then read in order."""
+"""A mapping's rows, parsed once, a block at a time, and dealt out to its features."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
 
+from xaccel.data import schema
+from xaccel.data.converting.columns import Loaded, Numbers, Texts, numbers
 from xaccel.data.converting.database import Database, InputFile, literal
 from xaccel.data.converting.plan import Chunk, Column
 from xaccel.errors import DataError
 
+_BLOCK_ROWS, _BLOCK_VALUES = 100_000, 2**23
 # What stands between a list's items, as Python, NumPy, JSON and MovieLens write them.
 _ID_ITEM = r"""[^\[\],;|'"\s]+"""
 _TEXT_ITEM = r"""[^\[\],;|'"\s](?:[^\[\],;|]*[^\[\],;|'"\s])?"""
 _FLOATS = ("FLOAT", "DOUBLE", "DECIMAL")
 
 
-@dataclass(frozen=True)
-class Loaded:
-    """One feature of one mapping. `rowid` in its table is the row's place in the mapping.
-
-    Attributes:
-        slots: the table's columns for it: one, or one for each item of a multi-hot feature.
-            They are text, or numbers with NaN for what is none. A blank is NULL.
-        files: each with its row count, and the place in it of the feature's column.
-    """
-
-    database: Database
-    name: str
-    table: str
-    slots: list[str]
-    files: list[tuple[InputFile, int, int]]
-
-    @property
-    def rows(self) -> int:
-        return sum(count for _, count, _ in self.files)
-
-    def blocks(self, size: int) -> Iterator[tuple[int, int, str]]:
-        """Each block's first row, its length, and the SQL that selects it."""
-        for start in range(0, self.rows, size):
-            count = min(size, self.rows - start)
-            where = f"rowid >= {start} AND rowid < {start + count}"
-            yield (
-                start,
-                count,
-                f"(SELECT rowid - {start} AS place, * FROM {self.table} WHERE {where})",
-            )
-
-    def describe(self, row: int) -> str:
-        """The file, row and column of a value, and the value as it was written."""
-        for file, count, place in self.files:
-            if row < count:
-                query = f"SELECT c{place}::VARCHAR FROM {file.reader} LIMIT 1 OFFSET {row}"
-                (text,) = self.database.row(query)
-                shown = f"{text!r:.80}" if text and text.strip() else "a blank"
-                return f"{file.path}, row {file.first_row + row}, column {self.name!r}: {shown}"
-            row -= count
-        raise IndexError(row)
-
-
 def load(
-    database: Database, table: str, mapping: str, chunks: list[Chunk], columns: list[Column]
+    database: Database, scratch: Path, mapping: str, chunks: list[Chunk], columns: list[Column]
 ) -> dict[str, Loaded]:
-    """Every feature of a mapping, by name."""
+    """Every feature of a mapping, by name. Their scratch files' names begin with `scratch`."""
     loaded: dict[str, Loaded] = {}
-    for index, chunk in enumerate(chunks):
-        if held := [column for column in columns if column.name in chunk[0][1]]:
-            loaded.update(_load_chunk(database, f"{table}_{index}", chunk, held))
+    for chunk in chunks:
+        held = [column for column in columns if column.name in chunk[0][1]]
+        for column in held:
+            path = scratch.with_name(f"{scratch.name}_{len(loaded)}")
+            kind = Texts if column.is_text else Numbers
+            loaded[column.name] = kind(database, column.name, column.hotness or 1, path)
+        for file, places in chunk if held else ():
+            count = _read(database, file, [(c, places[c.name], loaded[c.name]) for c in held])
+            for column in held:
+                loaded[column.name].files.append((file, count, places[column.name]))
     first, *others = loaded.values()
     for other in others:
         if other.rows != first.rows:
@@ -79,40 +47,39 @@ def load(
     return loaded
 
 
-def _load_chunk(
-    database: Database, table: str, chunk: Chunk, columns: list[Column]
-) -> dict[str, Loaded]:
-    counts: list[int] = []
-    for file, places in chunk:
-        print(f"Reading {file.path}", file=sys.stderr, flush=True)
-        selected = [
-            f"{value} AS f{index}_{slot}"
-            for index, column in enumerate(columns)
-            for slot, value in enumerate(_values(column, file, places[column.name]))
-        ]
-        target = f"INSERT INTO {table}" if counts else f"CREATE TABLE {table} AS"
-        with database.reading(file.path, file.names if file.first_row > 1 else ()):
-            counts += database.row(f"{target} SELECT {', '.join(selected)} FROM {file.reader}")
-    loaded = {}
-    for index, column in enumerate(columns):
-        files = [(file, count, places[column.name]) for (file, places), count in zip(chunk, counts)]
-        slots = [f"f{index}_{slot}" for slot in range(column.hotness or 1)]
-        loaded[column.name] = feature = Loaded(database, column.name, table, slots, files)
-        if column.hotness:
-            too_long = f"f{index}_{column.hotness} > {column.hotness}"
-            (row,) = database.row(f"SELECT min(rowid) FROM {table} WHERE {too_long}")
-            if row is not None:
-                raise DataError(
-                    f"{feature.describe(row)} has more than {column.hotness} values. Raise the "
-                    "feature's max_hotness."
-                )
-    return loaded
+def _read(database: Database, file: InputFile, features: list[tuple[Column, int, Loaded]]) -> int:
+    """Append the file's rows to each feature, which has that place in it. Return their number."""
+    selected = [each for column, place, _ in features for each in _values(column, file, place)]
+    named = ", ".join(f"{value} AS f{index}" for index, value in enumerate(selected))
+    size, rows = min(max(_BLOCK_VALUES // len(selected), 1), _BLOCK_ROWS), 0
+    print(f"Reading {file.path}", file=sys.stderr, flush=True)
+    with ThreadPoolExecutor(database.threads) as pool:
+        for block in database.read(file, named, size):
+            arrays, appending = iter(block.columns), []
+            for column, place, loaded in features:
+                appending.append(pool.submit(loaded.append, list(islice(arrays, loaded.slots))))
+                if column.hotness and (long := numbers(next(arrays)) > column.hotness).any():
+                    value = database.describe(file, rows + int(long.argmax()), place, column.name)
+                    raise DataError(
+                        f"{value} has more than {column.hotness} values. Raise the feature's "
+                        "max_hotness."
+                    )
+            for each in appending:
+                each.result()
+            rows += len(block)
+            if sys.stderr.isatty():
+                print(f"{rows:,} rows", end="\r", file=sys.stderr, flush=True)
+    return rows
 
 
 def _values(column: Column, file: InputFile, place: int) -> list[str]:
     """The SQL for each slot of a feature. A list's length comes after its slots."""
     value, kind = f"c{place}", file.types[place]
-    convert = _text if column.is_text else _number
+    blank = "'nan'" if column.channel == "label" else schema.PADDING if column.hotness else 0
+
+    def convert(item: str, kind: str) -> str:
+        return _text(item, kind) if column.is_text else f"coalesce({_number(item, kind)}, {blank})"
+
     if not column.hotness:
         return [convert(value, kind)]
     if kind.endswith("]"):
@@ -121,7 +88,7 @@ def _values(column: Column, file: InputFile, place: int) -> list[str]:
         item = literal(_TEXT_ITEM if column.is_text else _ID_ITEM)
         value, kind = f"regexp_extract_all({_text(value, kind)}, {item})", "VARCHAR"
     items = [convert(f"{value}[{slot + 1}]", kind) for slot in range(column.hotness)]
-    return [*items, f"len({value})"]
+    return [*items, f"coalesce(len({value}), 0)"]
 
 
 def _text(value: str, kind: str) -> str:
