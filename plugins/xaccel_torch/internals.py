@@ -426,12 +426,17 @@ def in_backward_pass() -> bool:
     return backward_pass_number() != -1
 
 
+def as_backward_pass_ends(action: Callable[[], None]) -> None:
+    """Run `action` at the end of the pass under way, before whatever is queued there later."""
+    torch.autograd.Variable._execution_engine.queue_callback(action)
+
+
 def after_backward_pass(action: Callable[[], None], *, last: bool = False) -> None:
     """Run `action` at the end of the pass under way, after whatever torch is to run there.
 
     One that is `last` also follows the actions that are not.
     """
-    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue = as_backward_pass_ends
     queue(lambda: after_backward_pass(action) if last else queue(action))
 
 

@@ -6,6 +6,7 @@ import json
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -325,17 +326,18 @@ def an_id_out_of_range_names_its_table_on_every_rank(folder):
 @case
 def all_tables_share_one_exchange_and_one_read_back(folder):
     def counted(model):
-        calls, original = [], dist.all_to_all_single
         runner, batches = runner_for(model, clip_norm=1.0), list(loader(6, drop_last=True))
         runner.train_epoch(batches)
-        dist.all_to_all_single = lambda *given, **more: calls.append(1) or original(*given, **more)
         found = []
         for times in (1, 2):
-            calls.clear()
             before = xaccel_sim.host_syncs() if backend.simulated else 0
-            runner.train_epoch(batches * times)
-            found.append([len(calls), xaccel_sim.host_syncs() - before if backend.simulated else 0])
-        dist.all_to_all_single = original
+            with (
+                mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as rows,
+                mock.patch.object(backend.ranks, "swap", wraps=backend.ranks.swap) as on_hosts,
+            ):
+                runner.train_epoch(batches * times)
+            calls = rows.call_count + on_hosts.call_count
+            found.append([calls, xaccel_sim.host_syncs() - before if backend.simulated else 0])
         return tuple(np.diff(found, axis=0)[0] / len(batches))
 
     # An exchange is a message of ids and one of rows. Alone, ids are read once more, to be checked.

@@ -2,7 +2,8 @@
 
 Every rank has a connection to rank 0, which `combine` uses. `union` runs in every update, so it
 goes up and down a tree instead, in which rank `r` is the parent of ranks `8r + 1` to `8r + 8`. From
-rank 9 on the parent is not rank 0, and so needs a second connection.
+rank 9 on the parent is not rank 0, and so needs a second connection. A job that calls `swap` also
+connects every rank to every other.
 
 Only bytes travel, never a pickle. Both ends prove that they know `XACCEL_JOB_KEY`, which
 `xaccel run` generates for a job on one machine. If it is not set, anyone can pass that test.
@@ -27,6 +28,8 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge, wait
 from typing import NoReturn
 
+from xaccel.contract.types import Array
+from xaccel.distributed import all_to_all
 from xaccel.distributed.cluster import Cluster
 from xaccel.distributed.hangs.watch import collective_timeout, job_key
 from xaccel.distributed.loopback import is_loopback
@@ -112,6 +115,7 @@ class TcpTransport(Transport):
         self._star: list[Connection] = []  # Rank 0's to ranks 1, 2, ..., or another's to rank 0.
         self._parent: list[Connection] = []  # Empty on rank 0.
         self._children: list[Connection] = []
+        self._peers: list[Connection] = []  # To every other rank, from the first `swap` on.
         self.main_address = ""
 
     def union(self, bits: bytes) -> bytes:
@@ -146,6 +150,18 @@ class TcpTransport(Transport):
             return self._combine(payload, function)
         except BaseException as error:
             self._fail(error)
+
+    def swap(self, messages: Sequence[Array], rank: int) -> list[Array]:
+        if not self.connect()._peers:
+            with self._meeting("on the ports that they chose", _OPEN_EVERY_PORT):
+                self._connect_peers()
+        try:
+            descriptors = [link.fileno() for link in self._peers]
+            others = [*messages[:rank], *messages[rank + 1 :]]
+            found = all_to_all.swap(descriptors, others, self._seconds)
+        except BaseException as error:
+            self._fail(error)
+        return [*found[:rank], messages[rank], *found[rank:]]
 
     def connect(self) -> TcpTransport:
         """Meet the other ranks, unless that is done. It waits for all of them."""
@@ -196,7 +212,7 @@ class TcpTransport(Transport):
         return self
 
     def close(self) -> None:
-        for link in (*self._star, *self._parent, *self._children):
+        for link in (*self._star, *self._parent, *self._children, *self._peers):
             link.close()
 
     def _combine(self, payload: bytes, function: Callable[[Iterator[bytes]], bytes]) -> bytes:
@@ -230,7 +246,7 @@ class TcpTransport(Transport):
             first = _CHILDREN * self._rank + 1
             children = range(first, min(first + _CHILDREN, cluster.world_size))
             with contextlib.ExitStack() as stack:
-                listener = stack.enter_context(self._listen_for_children()) if children else None
+                listener = stack.enter_context(self._listen_on_free_port()) if children else None
                 _send(self._star, json.dumps(listener and listener.getsockname()[:2]).encode())
                 if parent := json.loads(self._receive(self._star)[0]):
                     link = socket.create_connection(tuple(parent), _CONNECT_SECONDS)
@@ -245,12 +261,26 @@ class TcpTransport(Transport):
         # ends the wait of that rank's parent.
         self._combine(b"", b"".join)
 
-    def _listen_for_children(self) -> socket.socket:
-        """Listen on a free port, and only on the address by which this rank reached rank 0."""
+    def _connect_peers(self) -> None:
+        """Each rank calls those after it, and then answers those before it."""
+        rank = self._rank
+        with self._listen_on_free_port() if rank else contextlib.nullcontext() as listener:
+            endpoints = self.share(json.dumps(listener and listener.getsockname()[:2]).encode())
+            for endpoint in reversed(endpoints[rank + 1 :]):
+                link = socket.create_connection(tuple(json.loads(endpoint)), _CONNECT_SECONDS)
+                self._peers.insert(0, self._introduce(link))
+            if listener:
+                self._peers[:0] = self._accept(listener, range(rank), watched=self._star)
+        self._combine(b"", b"".join)  # As after the tree.
+        for peer in self._peers:
+            os.set_blocking(peer.fileno(), False)
+
+    def _listen_on_free_port(self) -> socket.socket:
+        """Only on the address by which this rank reached rank 0."""
         host = _local_address(self._star[0])
-        if is_loopback(host):  # This is rank 0's machine, and the children may be on another.
+        if is_loopback(host):  # This is rank 0's machine, and the callers may be on another.
             host = self.main_address or host
-        return socket.create_server((host, 0), family=_family(host))
+        return socket.create_server((host, 0), family=_family(host), backlog=socket.SOMAXCONN)
 
     @contextlib.contextmanager
     def _meeting(self, where: str, remedy: str) -> Iterator[None]:

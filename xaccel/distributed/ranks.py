@@ -10,8 +10,10 @@ import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
+import numpy as np
+
 from xaccel import heartbeat
-from xaccel.contract.types import State
+from xaccel.contract.types import Array, State
 from xaccel.errors import XaccelError
 from xaccel.storage import pack, unpack
 
@@ -59,6 +61,14 @@ class Transport(ABC):
             end = start + _LENGTH.unpack_from(joined, end)[0]
             payloads.append(joined[start:end])
         return payloads
+
+    def swap(self, messages: Sequence[Array], rank: int) -> list[Array]:
+        """An all-to-all of arrays of bytes: it sends one to each rank, and gets one from each.
+
+        `rank` is this one's. By default they go through `share`, which is slow for many ranks.
+        """
+        shared = [self.share(message.tobytes()) for message in messages]
+        return [np.frombuffer(bytearray(payload), np.uint8) for payload in shared[rank]]
 
 
 class _OneProcess(Transport):
@@ -127,6 +137,13 @@ class Ranks:
         if self.size == 1:
             return [value]
         return [unpack(data) for data in self._transport.share(pack(value))]
+
+    def swap(self, arrays: Sequence[Array]) -> list[Array]:
+        """Send an array to each rank, and get one from each, flat. All have one dtype."""
+        heartbeat.beat()
+        messages = [array.ravel().view(np.uint8) for array in arrays]
+        found = messages if self.size == 1 else self._transport.swap(messages, self.rank)
+        return [message.view(arrays[0].dtype) for message in found]
 
     def from_main(self, value: State) -> State:
         """Rank 0's value. What the others give is ignored, and is not sent."""

@@ -94,9 +94,9 @@ class Groups:
         library = "gloo" if host else dist.get_backend(self.device)
         return _subgroup(library, tuple(map(tuple, rows.tolist())), host)
 
-    def for_tables(self) -> Groups:
-        """Further groups of all ranks. On `device`, a lookup would count as the step's own."""
-        return Groups(_group(dist.get_backend(self.device), "rows"), _group("gloo", "ids"))
+    def for_tables(self) -> Any:
+        """A further group of all ranks. On `device`, a lookup would count as the step's own."""
+        return _group(dist.get_backend(self.device), "rows")
 
     def broadcast(self, tensors: Sequence[Tensor]) -> None:
         """Give every rank rank 0's values, in few messages."""

@@ -1,4 +1,4 @@
-"""Messages between the ranks' hosts: values over a gloo group, and flags over TCP."""
+"""Messages between the ranks' hosts: values over a gloo group, and each update's over TCP."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import dataclasses
 import functools
 import itertools
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from xaccel.plugin import Cluster, TcpTransport, Transport
+from xaccel.plugin import Array, Cluster, TcpTransport, Transport
 from xaccel_torch.distributed import interface
 from xaccel_torch.distributed.groups import timeout
 
@@ -24,24 +24,28 @@ _latest_work: list[Any] = []
 class GlooTransport(Transport):
     """`group` is a gloo group that carries nothing else.
 
-    `union` runs twice in each update. gloo's all-reduce would go around a ring, through two further
-    threads on each rank, so it takes the core's tree of connections instead.
+    `union` and `swap` run in every update. gloo would pass them through two further threads on each
+    rank, so they take the core's connections instead.
     """
 
     def __init__(self, cluster: Cluster, group: Any) -> None:
         self._cluster, self._group = cluster, group
-        self._tree: Transport | None = None
 
     def union(self, bits: bytes) -> bytes:
         return self.start_union(bits)()
 
     def start_union(self, bits: bytes) -> Callable[[], bytes]:
-        if self._tree is None:
-            place = {"rank": self._group.rank(), "world_size": self._group.size()}
-            among = dataclasses.replace(self._cluster, **place)
-            tree = TcpTransport(among, timeout().total_seconds())
-            self._tree = tree.connect_through(self, interface.own_address(self._cluster))
-        return self._tree.start_union(bits)
+        return self._direct.start_union(bits)
+
+    def swap(self, messages: Sequence[Array], rank: int) -> list[Array]:
+        return self._direct.swap(messages, rank)
+
+    @functools.cached_property
+    def _direct(self) -> Transport:
+        place = {"rank": self._group.rank(), "world_size": self._group.size()}
+        among = dataclasses.replace(self._cluster, **place)
+        direct = TcpTransport(among, timeout().total_seconds())
+        return direct.connect_through(self, interface.own_address(self._cluster))
 
     def share(self, payload: bytes) -> list[bytes]:
         lengths = [_LENGTH.unpack(each)[0] for each in self._all_gather(_LENGTH.pack(len(payload)))]

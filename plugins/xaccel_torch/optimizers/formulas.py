@@ -92,20 +92,22 @@ class Formula(NamedTuple):
             if self.amsgrad:
                 square = new["max_exp_avg_sq"] = torch.maximum(slots["max_exp_avg_sq"], square)
             mean = moved_towards_gradient("exp_avg", n.first_share)
-            direction = mean / (square.sqrt() * unbias + n.eps)
+            direction = mean / square.sqrt().mul_(unbias).add_(n.eps)
         elif self.name == "adagrad":
-            new["sum"] = slots["sum"] + gradient * gradient
-            direction = gradient / (new["sum"].sqrt() + n.eps)
+            new["sum"] = slots["sum"].addcmul(gradient, gradient)
+            direction = gradient / new["sum"].sqrt().add_(n.eps)
         elif self.name == "rmsprop":
             square = mean_square("square_avg")
             if self.centered:
                 square = square - moved_towards_gradient("grad_avg", n.second_share).square()
-            direction = gradient / (square.sqrt() + n.eps)
+            direction = gradient / square.sqrt().add_(n.eps)
         if self.momentum:
             added = n.first_share * direction if self.dampened and not fresh else direction
             velocity = new["momentum_buffer"] = n.first * slots["momentum_buffer"] + added
             direction = direction + n.first * velocity if self.nesterov else velocity
-        return weight - rate * direction, new
+        if isinstance(rate, Tensor):
+            return weight - rate * direction, new
+        return weight.sub(direction, alpha=rate), new
 
 
 def numbers_of(group: Settings) -> Numbers:

@@ -49,16 +49,22 @@ class _Pass:
         self.used: Sequence[bool] = ()
 
     def reduce(self, bucket: Any) -> torch.futures.Future[Tensor]:
-        """DDP reads no bucket until the backward pass ends, so the last one's call awaits all."""
+        """DDP reads no bucket until the backward pass ends, so they are all awaited just before."""
         buffer, self.done = bucket.buffer(), bucket.is_last()
+        reduced: torch.futures.Future[Tensor] = torch.futures.Future()
+
+        def finish() -> None:
+            self._mean.finish()
+            reduced.set_result(buffer)
+
         if self._share is not None and self.done:
             wait_for_used = self._ask_used()  # It travels beside the last bucket.
             self._mean.send(buffer, self._share, last=True)
-            self._mean.finish()
             self.used = wait_for_used()
-        elif self._share is not None:
+            internals.as_backward_pass_ends(finish)  # The tables' gradients may be yet to come.
+            return reduced
+        if self._share is not None:
             self._mean.send(buffer, self._share, last=False)
-        reduced: torch.futures.Future[Tensor] = torch.futures.Future()
         reduced.set_result(buffer)
         return reduced
 

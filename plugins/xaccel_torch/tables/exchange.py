@@ -54,18 +54,25 @@ class Block(Bundle):
         lengths = np.diff(self.starts)[:, None]
         steps = np.array([[shards.step(shape[0], size)] for shape in self.shapes])
         edges = self.starts[:-1, None] + np.minimum(steps * np.arange(size), lengths)
-        self._edges, self._shifts = edges.ravel(), (steps.cumsum(0) - steps - edges).ravel()
-        self._owners = np.tile(np.arange(size, dtype=np.int16), len(tables))
+        self._edges = np.append(edges, self.starts[-1])
+        self._shifts = (steps.cumsum(0) - steps - edges).T.ravel()
+        # A run is one rank's part of one table. This lists them rank by rank.
+        self._runs = np.arange(edges.size).reshape(edges.shape).T.ravel()
         self._addresses = self._find_addresses()
         for table in tables:
             vars(table)[_BLOCK] = self
 
-    def route(self, keys: Array) -> tuple[Array, Array, Array]:
-        """For sorted keys: their order by owner, each rank's count, and each's place in `rows`."""
-        counts = np.diff(keys.searchsorted(self._edges), append=len(keys))
-        order = self._owners.repeat(counts).argsort(kind="stable")
-        places = keys + self._shifts.repeat(counts)
-        return order, counts.reshape(len(self.tables), -1).sum(0), places
+    def route(self, keys: Array) -> tuple[Array, Array]:
+        """For sorted keys: their order by owner, and a count for each rank and table."""
+        bounds = keys.searchsorted(self._edges)
+        counts = (bounds[1:] - bounds[:-1])[self._runs]
+        order = (bounds[self._runs] - (counts.cumsum() - counts)).repeat(counts)
+        return order + np.arange(len(keys)), counts.reshape(-1, len(self.tables))
+
+    def places(self, routed: Array, counts: Array) -> Array:
+        """Where each of the keys, in `route`'s order, is in its owner's `rows`."""
+        places: Array = routed + self._shifts.repeat(counts.ravel())
+        return places
 
     def read(self, places: Array) -> Tensor:
         if self._find_addresses() != self._addresses:
@@ -135,9 +142,10 @@ class Exchange:
         sent = np.zeros((channel.size, len(self._blocks)), np.int64)
         wanted, orders, places = [False] * len(self._blocks), {}, {}
         for block, own in keys.items():
-            orders[block], sent[:, block.number], unordered = block.route(own)
-            wanted[block.number], places[block] = True, unordered[orders[block]]
-        flags, room = channel.agree([asks, goes_on, error is not None, *wanted], sent)
+            orders[block], counts = block.route(own)
+            places[block] = block.places(own[orders[block]], counts)
+            wanted[block.number], sent[:, block.number] = True, counts.sum(1)
+        flags = channel.ranks.any(asks, goes_on, error is not None, *wanted)
         asked, others_go_on, failed, *wanted = flags
         if failed:
             raise xaccel.DataError(next(filter(None, channel.ranks.share(error))))
@@ -145,9 +153,7 @@ class Exchange:
         if any(wanted):
             blocks = [self._block(number) for number, flag in enumerate(wanted) if flag]
             sent = sent[:, wanted]
-            theirs, received, _ = channel.swap_ids(
-                [places.get(b, _NONE) for b in blocks], sent, room
-            )
+            theirs, received, _ = channel.swap_ids([places.get(b, _NONE) for b in blocks], sent)
             with torch.no_grad():
                 rows = channel.swap_rows(list(map(Block.read, blocks, theirs)), received, sent)
             fetched = {b: (orders[b], parts) for b, parts in zip(blocks, rows) if b in keys}

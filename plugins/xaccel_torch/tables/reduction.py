@@ -46,7 +46,7 @@ def average(
     used = [n in each.reached for b, each in zip(found, collected) for n in range(len(b.tables))]
     gradients = [table.grad for bundle in found for table in bundle.tables]
     dense = [gradient is not None and not rows.has_rows(gradient) for gradient in gradients]
-    (on_device, *flags), room = channel.agree([isinstance(count, Tensor), *used, *dense], sent)
+    on_device, *flags = channel.ranks.any(isinstance(count, Tensor), *used, *dense)
     used, dense = flags[: len(used)], flags[len(used) :]
     left = list(itertools.compress((table for b in found for table in b.tables), dense))
     if any(map(shards.is_table, left)):
@@ -55,7 +55,7 @@ def average(
         return left
     weight, count = (1, 1) if count is None else (weight, count)
     ids = [each.keys[order] for each, (order, _) in zip(collected, routes)]
-    theirs, received, on_host = channel.swap_ids(ids, sent, room, 0 if on_device else count)
+    theirs, received, on_host = channel.swap_ids(ids, sent, 0 if on_device else count)
     total = channel.add_up(count) if on_device else on_host
     factor = weight / (total + (total == 0))
     shares = [
@@ -109,7 +109,8 @@ def _with_unsent(channel: Channel, bundle: rows.Bundle, found: rows.Rows) -> row
 def _route(channel: Channel, bundle: rows.Bundle, keys: Array) -> tuple[Array, Array]:
     """The places of the keys that each rank gets, rank after rank, and how many those are."""
     if isinstance(bundle, Block):
-        return bundle.route(keys)[:2]
+        order, counts = bundle.route(keys)
+        return order, counts.sum(1)
     return np.tile(np.arange(len(keys)), channel.size), np.full(channel.size, len(keys))
 
 

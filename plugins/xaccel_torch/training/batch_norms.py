@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -55,8 +56,12 @@ class TorchBatchNorms(BatchNorms):
     def gather(self, pairs: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
         groups, width = self._device.groups, len(pairs[0][0])
         mine = torch.cat([part for pair in pairs for part in pair])
-        table = mine.new_empty((groups.data_size, len(mine)))
-        dist.all_gather(list(table), mine, group=groups.data)
+        if mine.is_cpu:
+            found = self._device.mesh.data.swap([mine.numpy()] * groups.data_size)
+            table = torch.from_numpy(np.stack(found))
+        else:
+            table = mine.new_empty((groups.data_size, len(mine)))
+            dist.all_gather(list(table), mine, group=groups.data)
         table = table.view(groups.data_size, len(pairs), -1).transpose(0, 1).flatten(0, 1)
         return table[:, :width], table[:, width:].long()
 

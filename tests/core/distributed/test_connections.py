@@ -7,12 +7,13 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import xaccel
 from xaccel.distributed import connections
 from xaccel.launch.layout import free_port
-from xaccel.plugin import Cluster, free_endpoint, host_ranks
+from xaccel.plugin import Cluster, Transport, free_endpoint, host_ranks
 
 
 @pytest.fixture
@@ -132,3 +133,42 @@ def test_a_pod_waits_until_the_name_of_rank_0_resolves(job, pool, monkeypatch):
     others = pool.map(connect, job[:2])
     assert free_endpoint(dataclasses.replace(job[2], address="first-pod"))[0] == "127.0.0.1"
     assert len(list(others)) == 2
+
+
+def message(sender, receiver):
+    """Some are empty, and some far larger than what a socket takes while nobody reads."""
+    length = [0, 3, 2_000_000][(sender + 2 * receiver) % 3] + (sender + receiver == 1) * 2_000_000
+    return np.arange(length) + 10 * sender + receiver
+
+
+def test_every_rank_gets_what_each_sent_it_although_all_send_at_once(job, pool):
+    def play(cluster):
+        ranks = host_ranks(cluster)
+        for _ in range(2):
+            found = ranks.swap([message(cluster.rank, other) for other in range(3)])
+            assert ranks.any(cluster.rank == 1, False) == (True, False)
+        return found
+
+    for rank, found in enumerate(pool.map(play, job)):
+        for sender, array in enumerate(found):
+            np.testing.assert_array_equal(array, message(sender, rank), strict=True)
+
+
+def test_a_transport_without_an_all_to_all_of_its_own_gives_the_same(job, pool):
+    def play(cluster):
+        sent = [np.full(other, 10 * cluster.rank + other, np.uint8) for other in range(3)]
+        return [each.tolist() for each in Transport.swap(connect(cluster), sent, cluster.rank)]
+
+    expected = [[[], [], []], [[1], [11], [21]], [[2, 2], [12, 12], [22, 22]]]
+    assert list(pool.map(play, job)) == expected
+
+
+@pytest.mark.parametrize("ends", [True, False])
+def test_a_rank_that_has_ended_or_is_silent_fails_the_others_all_to_all(job, pool, ends):
+    links, sent = [connections.TcpTransport(c, seconds=2) for c in job], [np.ones(1, np.uint8)] * 3
+    list(pool.map(lambda rank: links[rank].swap(sent, rank), range(3)))
+    if ends:
+        links[2].close()
+    for waiting in [pool.submit(links[rank].swap, sent, rank) for rank in range(2)]:
+        with pytest.raises(xaccel.XaccelError, match="has ended or is stuck"):
+            waiting.result()
