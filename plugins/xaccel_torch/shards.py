@@ -122,7 +122,15 @@ def joined(mine: Tensor, axis: int, group: Any) -> Tensor:
 
 
 def all_gather(whole: Tensor, mine: Tensor, group: Any) -> None:
-    """torch 2.13 has renamed it, and deprecates the old name."""
+    """Fill `whole` with every rank's `mine`, in order."""
+    if whole.is_cpu:  # gloo's own all-gather goes through a second buffer, and takes twice as long.
+        parts = whole.view(group.size(), *mine.shape).unbind()
+        parts[group.rank()].copy_(mine)
+        sent = [dist.broadcast(p, None, group, True, group_src=n) for n, p in enumerate(parts)]
+        for work in sent:
+            work.wait()
+        return
+    # torch 2.13 has renamed it, and deprecates the old name.
     gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
     gather(whole, mine, group=group)
 
