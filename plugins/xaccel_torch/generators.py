@@ -29,6 +29,8 @@ class HostRandom(RandomSource):
     def seed(self, seed: int) -> None:
         self._generator.manual_seed(seed)  # torch.manual_seed would seed the devices too.
 
+    reseed = seed
+
     def get_state(self) -> bytes:
         return bytes(self._generator.get_state().numpy().data)
 

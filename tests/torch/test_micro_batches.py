@@ -265,3 +265,23 @@ def test_bfloat16_gradients_are_not_divided_by_a_rounded_count(ranks):
     mean.send(gradient, Share.equal(ranks), last=True)
     mean.finish()
     assert gradient.item() == 1
+
+
+def test_a_backward_pass_that_changes_its_first_gradient_spoils_no_later_one(backend):
+    class Reversed(torch.autograd.Function):
+        @staticmethod
+        def forward(context, value):
+            return value.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient.data.neg_()
+
+    def step(model, x):
+        return xaccel.Mean(Reversed.apply(model(x).sum()), 1)
+
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    runner = backend.runner(model, torch.optim.SGD(model.parameters(), 1), step, accumulate=4)
+    runner.train_epoch([torch.ones(1, 1)] * 8)
+    assert model.weight.item() == 2

@@ -77,6 +77,8 @@ class PythonRandom(_MersenneTwister):
     def seed(self, seed: int) -> None:
         random.seed(seed)
 
+    reseed = seed
+
     def get_state(self) -> State:
         return random.getstate()
 
@@ -94,6 +96,8 @@ class PythonRandom(_MersenneTwister):
 class NumpyRandom(_MersenneTwister):
     def seed(self, seed: int) -> None:
         np.random.seed(seed)
+
+    reseed = seed
 
     def get_state(self) -> State:
         state: State = np.random.get_state()

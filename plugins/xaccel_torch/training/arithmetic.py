@@ -26,6 +26,7 @@ from xaccel_torch.autograd_scalars import AutogradScalars
 from xaccel_torch.training.activations import LastActivations
 from xaccel_torch.training.scalars import RefusedScalars, Scalars, TorchScalars
 
+_HALVES = (torch.float16, torch.bfloat16)
 _IGNORED = -100
 _EPSILON = 1e-7
 _ONE_THREADS_WORK = 2**15  # torch shares larger reductions among its threads.
@@ -158,7 +159,7 @@ class TorchArithmetic(Arithmetic):
 
 def widened(tensor: Tensor) -> Tensor:
     """Half precision as float32, in which a sum over many tokens does not overflow."""
-    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+    return tensor.float() if tensor.dtype in _HALVES else tensor
 
 
 def _spread(leading: Any, values: Tensor) -> Tensor:

@@ -131,7 +131,8 @@ class TorchEngine(Engine):
         return self._steps.infer(self._predictor[1], batch)
 
     def _run_eagerly(self, update: Update) -> UpdateResult:
-        recipe, norms = self._recipe, list[Tensor]()
+        recipe = self._recipe
+        norms: list[Tensor] = []
 
         def before_clipping(norm: Tensor) -> None:
             norms.append(norm)

@@ -38,6 +38,7 @@ class Gradients:
         # A lazy optimizer steps a row that was looked up, even for a batch that counts for nothing.
         self._counts_lookups = any(isinstance(sync, SparseRows) for sync in syncs)
         self.empty_batches = EmptyBatches(device.ranks, own_loss=not isinstance(recipe.loss, str))
+        self._accelerator, self._start = device.device.type != "cpu", torch.ones((), device="cpu")
         self.parameters: list[Tensor] = []
         self.tracer: DivergenceTracer | None = None
 
@@ -80,14 +81,14 @@ class Gradients:
         if link is not None and is_known_zero(count) and not self._counts_lookups:
             loss = None  # Rather than zero the gradients, which other ranks' losses add to.
         with self.empty_batches.masked(loss, count, self.parameters, link):
-            if not (last or self._reduces_every_pass):
-                with keep_gradients(self.parameters):
-                    _run_backward(loss, weight, link)
-            elif last and self.syncs:
+            if last and self.syncs:
                 with self._reducing(loss):
-                    _run_backward(loss, weight, link)
+                    self._run_backward(loss, weight, link)
+            elif last or self._reduces_every_pass or not self._accelerator:
+                self._run_backward(loss, weight, link)
             else:
-                _run_backward(loss, weight, link)
+                with keep_gradients(self.parameters):
+                    self._run_backward(loss, weight, link)
 
     def finish(self) -> None:
         """In place of a `last` backward pass, where no rank knew which pass would be its last."""
@@ -108,10 +109,18 @@ class Gradients:
                 reductions.enter_context(sync.last_backward(loss, self._weighter.share()))
             return reductions.pop_all()
 
+    def _run_backward(self, loss: Tensor | None, weight: Any, link: Tensor | None) -> None:
+        if link is not None:
+            torch.autograd.backward([link] if loss is None else [loss * weight, link])
+        elif loss is not None:  # Starting from the weight spares the graph a multiplication.
+            if isinstance(weight, Tensor):
+                self._start = weight.to(loss)
+            elif not _holds(self._start, weight, loss):
+                self._start = torch.full_like(loss, weight)
+            internals.backward(loss, self._start)
 
-def _run_backward(loss: Tensor | None, weight: Any, link: Tensor | None) -> None:
-    if link is not None:
-        torch.autograd.backward([link] if loss is None else [loss * weight, link])
-    elif loss is not None:  # Starting from the weight spares the graph a multiplication.
-        start = weight.to(loss) if isinstance(weight, Tensor) else torch.full_like(loss, weight)
-        internals.backward(loss, start)
+
+def _holds(start: Tensor, weight: float, loss: Tensor) -> bool:
+    """Whether the last pass's first gradient can serve again. That pass may have changed it."""
+    alike = type(start) is type(loss) is Tensor and start.dtype is loss.dtype
+    return alike and start.is_cpu and loss.is_cpu and start.item() == weight

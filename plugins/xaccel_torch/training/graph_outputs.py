@@ -34,7 +34,7 @@ def keep_gradients(parameters: list[Tensor]) -> AbstractContextManager[object]:
     """The scope of a backward pass whose gradients must outlast the next forward pass."""
     if not internals.has_run_compiled_code():
         return _NOTHING_TO_DO
-    return _copying_gradients([p for p in parameters if p.grad is None and not p.is_cpu])
+    return _copying_gradients([p for p in parameters if p.grad is None])
 
 
 @contextlib.contextmanager

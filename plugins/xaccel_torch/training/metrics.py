@@ -13,6 +13,8 @@ from xaccel.plugin import Array, Average, Metrics, Observation, Total, tree
 from xaccel_torch import internals
 from xaccel_torch.training.arithmetic import widened
 
+_SCALARS = (Average, xaccel.Mean, Total)
+
 
 def loss_of(metrics: Metrics | None) -> Tensor | None:
     """The tensor to differentiate, or None for a batch that has nothing to learn from."""
@@ -56,7 +58,7 @@ def kept(
 ) -> Metrics:
     """The metrics without their graph, and safe from later changes."""
     for name, metric in metrics.items():
-        if isinstance(metric, (Average, xaccel.Mean, Total)):
+        if isinstance(metric, _SCALARS):
             metrics[name] = type(metric)(scalar(metric[0]), scalar(metric[1]))
         elif isinstance(metric, Observation):
             parts = [tree.map_leaves(lambda x: _wide(array(x)), part) for part in metric]

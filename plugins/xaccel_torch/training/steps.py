@@ -41,16 +41,18 @@ class Steps:
     def train(self, step: StepFunction, update: Update) -> list[Metrics]:
         """Leave the update's gradients on the parameters, and return its losses and metrics."""
         found = []
-        for batch, rows, last, *_ in update.micro_batches:
+        for micro_batch in update.micro_batches:
+            batch, rows, last = micro_batch[:3]
             if self._sync_norms and self._uses_sync_norm():
                 note_collective()
             with mark("forward"):
                 metrics = step(batch, rows, True) if rows else None
             with mark("backward"):
-                if rows or last:
-                    self._gradients.backward(metrics, loss_of(metrics), last)
-                if metrics:
+                loss = loss_of(metrics)
+                if metrics:  # First, since a count on the host then becomes a plain number.
                     found.append(kept(metrics))
+                if rows or last:
+                    self._gradients.backward(metrics, loss, last)
         return found
 
     def infer(self, step: Callable[..., _T], batch: Any, *arguments: Any) -> _T | None:
@@ -139,15 +141,13 @@ class ReplicatedSteps(StepsOnRanks):
             return super().infer(step, batch, *arguments)
 
     def _train(self, step: StepFunction, update: Update, micro_batch: MicroBatch) -> Metrics | None:
-        (batch, rows, last, *_), gathers, gradients = (
-            micro_batch,
-            self._gathers,
-            self._gradients,
-        )
+        batch, rows, last = micro_batch[:3]
+        gathers, gradients = self._gathers, self._gradients
         self._require_rows_for_sync_norm(update, bool(rows))
         collectives = self._count_collectives()
         with self._lazy.drawing_alike(), gathers.micro_batch(), mark("forward"):
             metrics = pending = step(batch, rows, True) if rows else None
+        loss = loss_of(metrics)
         own_collectives = self._count_collectives() != collectives and not gathers.has_gathered
         if own_collectives:
             note_collective()
@@ -155,13 +155,11 @@ class ReplicatedSteps(StepsOnRanks):
             if (link := gathers.link) is not None:
                 # Before DDP starts to reduce, or the ranks' collectives could differ in order.
                 with gathers.backward_pass():
-                    gradients.backward(
-                        metrics, loss_of(metrics), False, common_divisor=True, link=link
-                    )
-                pending = None  # Its backward pass is done.
+                    gradients.backward(metrics, loss, False, common_divisor=True, link=link)
+                pending = loss = None  # Its backward pass is done.
             if last:
                 gathers.end_update(has_rows=bool(rows), all_ranks_busy=update.all_ranks_busy)
             if pending or last:
                 common = own_collectives or self._uses_sync_norm()
-                gradients.backward(pending, loss_of(pending), last, common_divisor=common)
+                gradients.backward(pending, loss, last, common_divisor=common)
         return metrics and kept(metrics)
