@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import random
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -130,7 +131,21 @@ def layout(tensor: Tensor) -> tuple[int, tuple[int, ...]]:
 def flat_caller(concrete: Any) -> Callable[[list[Tensor]], Batch]:
     """Calls a concrete function on tensors known to fit. Checking them doubles a small step."""
     captured = concrete.captured_inputs
-    return lambda tensors: concrete._call_flat(tensors, captured)
+    atomic = sys.modules.get("tensorflow.python.eager.polymorphic_function.atomic_function")
+    explaining = getattr(atomic, "InterpolateRuntimeError", None)
+    call = getattr(context.context(), "call_function", None)
+    if call is None or explaining is None:  # Older releases.
+        return lambda tensors: concrete._call_flat(tensors, captured)
+    name, count = concrete.name, len(concrete.outputs)
+
+    def run(tensors: list[Tensor]) -> Batch:
+        try:
+            return call(name, tensors + captured, count)
+        except tf.errors.OpError:
+            with explaining(concrete._inference_function):  # It names the line that made the op.
+                raise
+
+    return run
 
 
 def autographed(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -128,6 +128,9 @@ def _builder(result: Batch) -> Callable[[list[Tensor]], Batch]:
     if parts is None:
         return lambda outputs: result
     builders = {key: _builder(part) for key, part in parts.items()}
+    if isinstance(result, tuple):
+        make, in_order = getattr(type(result), "_make", type(result)), list(builders.values())
+        return lambda outputs: make([build(outputs) for build in in_order])
     return lambda outputs: tree.rebuild(result, {k: b(outputs) for k, b in builders.items()})
 
 

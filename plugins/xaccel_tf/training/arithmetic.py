@@ -166,8 +166,9 @@ def _spread(leading: Tensor, values: Tensor) -> Tensor:
 def _by_row(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     if targets.dtype.is_floating:
         raise DataError(f"Class targets must be integers, not {targets.dtype.name}. Convert them.")
-    targets = tf.reshape(tf.cast(targets, tf.int32), [-1])
-    logits = tf.reshape(_float(logits), [-1, tf.shape(logits)[-1]])
+    logits, targets = _float(logits), tf.cast(targets, tf.int32)
+    if (logits.shape.rank, targets.shape.rank) != (2, 1):
+        logits, targets = tf.reshape(logits, [-1, tf.shape(logits)[-1]]), tf.reshape(targets, [-1])
     return logits, targets, tf.not_equal(targets, _IGNORED)
 
 

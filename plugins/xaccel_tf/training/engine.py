@@ -189,7 +189,7 @@ class TensorFlowEngine(Engine):
                     "A Python value that the step reads keeps changing, and each change traces "
                     "the step again. For speed, make it a tf.Variable, and call its assign."
                 )
-        if self._trainable_flags != [each.trainable for each in self._freezable]:
+        if update.may_have_unfrozen and self._trainable_flags != self._read_trainable_flags():
             self._refresh_frozen()
         norm, copies = update.wants_grad_norm is not None, update.on_gradients is not None
         if (norm, copies) != self._report.contents:
@@ -198,9 +198,12 @@ class TensorFlowEngine(Engine):
         elif self._accumulator.revision() != self._revision:
             self._retrace()
 
+    def _read_trainable_flags(self) -> list[bool]:
+        return [each.trainable for each in self._freezable]
+
     def _refresh_frozen(self) -> None:
         """Trace again if layers have been frozen or unfrozen."""
-        self._trainable_flags = [each.trainable for each in self._freezable]
+        self._trainable_flags = self._read_trainable_flags()
         frozen = frozenset(map(id, self._variables)) - trainable_ids(self._recipe.model)
         if frozen != self._frozen:
             self._frozen = frozen
