@@ -144,7 +144,8 @@ class Attention(nn.Module):
         shape = (4, -1) if self.kind == "fixed heads" else (-1, self.head_dim)
         q, k, v = (each.unflatten(-1, shape).transpose(1, 2) for each in parts)
         q = q * self.scale if self.kind == "learned scale" else q
-        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        rate = 0.3 if self.training and self.kind == "dropout" else 0.0
+        mixed = functional.scaled_dot_product_attention(q, k, v, dropout_p=rate, is_causal=True)
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 

@@ -124,6 +124,31 @@ def dropout_is_that_of_an_unsplit_run(folder):
 
 
 @case
+def dropout_among_split_heads_is_that_of_an_unsplit_run(folder):
+    def trained(model):
+        backend.seed(0)
+        runner_for(model).fit(in_micro_batches(8), epochs=1)
+        return model
+
+    def widths(model):
+        found = []
+        hook = model.blocks[0].attention.q.register_forward_hook(
+            lambda *call: found.append(call[2])
+        )
+        with torch.no_grad(), hook:
+            model(backend.to_device(TOKENS))
+        return found[-1].shape[-1]
+
+    expected = trained(Transformer(kind="dropout"))
+    model = trained(split(Transformer(kind="dropout"), recompute=True))
+    assert_same(backend, model, expected)
+    assert [widths(model.eval()), widths(model.train())] == [8, 16]
+    for family in ("Qwen2", "Qwen3"):
+        expected = trained(qwen(family, attention_dropout=0.3))
+        assert_same(backend, trained(split(qwen(family, attention_dropout=0.3))), expected)
+
+
+@case
 def code_that_needs_all_the_features_gets_them(folder):
     for kind in ("fixed heads", "fused", "learned scale"):
         plan = {key: style for key, style in PLAN.items() if kind != "fused" or key[-1] not in "kv"}

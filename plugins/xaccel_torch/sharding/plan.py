@@ -64,8 +64,10 @@ class Region:
 
     Attributes:
         shared: modules between those, such as a norm for each head, whose gradients the ranks sum.
-        keeps_parts: whether each rank computes only its own features between the layers. If not,
-            they gather their outputs, which is right for any code. None until a trial has shown.
+        keeps_parts: whether each rank computes only its own features between the layers, in this
+            call. If not, they gather their outputs, which is right for any code.
+        is_vouched_for: whether the model's own plan says that its code allows that.
+        trials: what a trial has shown, by whether the module was training.
     """
 
     name: str
@@ -73,6 +75,8 @@ class Region:
     layers: list[Layer]
     shared: list[nn.Module] = field(default_factory=list)
     keeps_parts: bool | None = None
+    is_vouched_for: bool = False
+    trials: dict[bool, bool | None] = field(default_factory=dict)
 
 
 @dataclass
@@ -249,7 +253,7 @@ def _trust_own_plan(region: Region, own: dict[str, str]) -> None:
     known = {id(parameter) for owner in owners for parameter in owner.parameters()}
     is_own = all(own.get(layer.name) == layer.style for layer in region.layers)
     if is_own and set(map(id, region.module.parameters())) == known:
-        region.shared, region.keeps_parts = shared, True
+        region.shared, region.keeps_parts, region.is_vouched_for = shared, True, True
 
 
 def _require_whole_heads(region: Region, parts: int) -> None:

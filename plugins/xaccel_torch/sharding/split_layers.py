@@ -135,8 +135,10 @@ class SplitLayers:
         return inputs * _own_features(mask, self._group)
 
     def _region(self, region: Region, forward: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        if region.keeps_parts is None and not shards.outputs_are_watched():
+        training = region.module.training
+        if region.trials.get(training) is None and not shards.outputs_are_watched():
             torch.compiler.disable(self._try)(region, forward, arguments, keywords)
+        region.keeps_parts = region.trials.get(training)
         outer, self._inputs = self._inputs, {}
         try:
             return forward(*arguments, **keywords)
@@ -144,13 +146,17 @@ class SplitLayers:
             self._inputs = outer
 
     def _try(self, region: Region, forward: Any, arguments: Any, keywords: Any) -> None:
-        region.keeps_parts = trial.works_on_parts(region, forward, arguments, keywords, self._group)
-        if region.keeps_parts is False and not self._has_noticed:
+        training = region.module.training
+        is_known = region.is_vouched_for and not (training and trial.has_dropout(region))
+        works = is_known or trial.works_on_parts(region, forward, arguments, keywords, self._group)
+        region.trials[training] = works
+        if works is False and not self._has_noticed:
             self._has_noticed = True
             self._ranks.notice(
                 f"{region.name or 'The model'} needs all the features between its colwise and "
                 "rowwise layers, so the ranks gather them, which takes time. The usual causes are "
-                "one Linear for query, key and value, a fixed number of heads, and other weights."
+                "dropout there, one Linear for query, key and value, a fixed number of heads, and "
+                "other weights."
             )
 
     def _shared(

@@ -1,8 +1,9 @@
 """Tells whether a region's code gives the right result on one rank's part of the features.
 
 It does not if, say, it cuts one layer's output into query, key and value, has a fixed number of
-heads, or normalises over all the features. So its first call is preceded by two trials, in which
-random numbers stand in for the split layers' outputs: with all the features, and with this rank's.
+heads, normalises over all the features, or draws dropout for them. So its first call, in training
+and in evaluation, is preceded by two trials, in which random numbers stand in for the split layers'
+outputs: with all the features, and with this rank's.
 """
 
 from __future__ import annotations
@@ -82,6 +83,7 @@ def works_on_parts(
     try:
         with _on_trial(region.module):
             whole = _Trial(count, None).run(region, forward, arguments, keywords)
+        with _on_trial(region.module):
             part = _Trial(count, number).run(region, forward, arguments, keywords)
         wanted = [*(each.chunk(count, -1)[number] for each in whole.split), *whole.whole]
         found = [*part.split, *part.whole]
@@ -94,26 +96,36 @@ def works_on_parts(
     return not failures.item()
 
 
+def has_dropout(region: Region) -> bool:
+    """For Hugging Face's regions, which keep a rate in a module or under that name."""
+    in_layers = {id(each) for layer in region.layers for each in layer.module.modules()}
+    modules = [each for each in region.module.modules() if id(each) not in in_layers]
+    rates = [each.p for each in modules if isinstance(each, nn.Dropout)]
+    rates += [rate for each in modules for name, rate in vars(each).items() if "dropout" in name]
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)
+
+
 @contextlib.contextmanager
 def _on_trial(module: nn.Module) -> Iterator[None]:
-    """Inside, it draws no dropout, moves no statistics, and builds a graph to every parameter."""
-    modes = {each: each.training for each in module.modules()}
-    weights = [getattr(m, name) for m in modes for name, _ in m.named_parameters(recurse=False)]
+    """Inside, it builds a graph to every parameter. Its draws and its statistics are undone."""
+    inner = list(module.modules())
+    buffers = [(m, name, each) for m in inner for name, each in m.named_buffers(recurse=False)]
+    weights = [getattr(m, name) for m in inner for name, _ in m.named_parameters(recurse=False)]
     frozen = [each for each in weights if each.is_floating_point() and not each.requires_grad]
     device = weights[0].device
     devices = [] if device.type == "cpu" else [device]
     # With hooks of its own, the trial saves nothing in an activation checkpoint around it.
     hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
     try:
-        for each in modes:
-            each.training = False
+        for owner, name, buffer in buffers:
+            setattr(owner, name, buffer.clone())
         for weight in frozen:
             weight.requires_grad = True
         with torch.random.fork_rng(devices, device_type=device.type), torch.enable_grad(), hooks:
             yield
     finally:
-        for each, mode in modes.items():
-            each.training = mode
+        for owner, name, buffer in buffers:
+            setattr(owner, name, buffer)
         for weight in frozen:
             weight.requires_grad = False
 
