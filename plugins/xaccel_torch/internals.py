@@ -17,7 +17,6 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.optim import Optimizer
 from torch.utils import _pytree
 from torch.utils.data import DataLoader
 
@@ -27,8 +26,6 @@ _MEAN = 1  # ATen's code for that reduction.
 _NLL_LOSS = getattr(getattr(torch.ops.aten, "nll_loss_forward", None), "default", None)
 _RUN_BACKWARD = getattr(torch.autograd.graph, "_engine_run_backward", None)
 _SET_GRAD_ENABLED = getattr(torch._C, "_set_grad_enabled", torch.set_grad_enabled)
-_BASE_MODULE = sys.modules[Optimizer.__module__]
-_is_stepping = False
 
 
 def multiply_all(tensors: list[Tensor], factor: Tensor | float) -> None:
@@ -208,23 +205,6 @@ def buffer_finder(
     ]
 
 
-def filter_muons_groups(optimizer: Any, keep: Callable[[dict[str, Any]], list[Tensor]]) -> None:
-    """In each step, after the hooks and the closure, Muon gets what `keep` leaves of a group."""
-    collect = type(optimizer)._init_group
-    optimizer._init_group = lambda group, *lists: collect(
-        optimizer, {**group, "params": keep(group)}, *lists
-    )
-
-
-def muons_change(direction: Tensor, group: dict[str, Any]) -> Tensor:
-    """What Muon adds to a weight, given the direction that its momentum has arrived at."""
-    names = ("lr", "ns_coefficients", "ns_steps", "eps", "adjust_lr_fn")
-    settings = {"weight_decay": 0.0, "momentum": 0.0, "nesterov": False, "has_complex": False}
-    change, step = torch.zeros_like(direction), sys.modules[torch.optim.Muon.step.__module__].muon
-    step([change], [direction], [direction], **settings, **{name: group[name] for name in names})
-    return change
-
-
 def saved_buffers(model: nn.Module) -> list[Tensor]:
     saved = {id(value) for value in model.state_dict(keep_vars=True).values()}
     return [buffer for buffer in model.buffers() if id(buffer) in saved]
@@ -279,64 +259,6 @@ def silence_unused_parameters_advice(run_ddp: Callable[[], object]) -> None:
         torch.zeros((), device="cpu").apply_(lambda _: run_ddp() is None)
 
 
-class BareStepHook:
-    """An optimizer's hook that does nothing in the steps that xaccel itself takes, in `step`."""
-
-    def __call__(self, optimizer: Optimizer, *_: object) -> None:
-        if not _is_stepping:
-            self.run(optimizer)
-
-    def run(self, optimizer: Optimizer) -> None:
-        raise NotImplementedError
-
-
-def is_stepping() -> bool:
-    """Whether xaccel itself takes the step that is under way."""
-    return _is_stepping
-
-
-def step(optimizer: Optimizer, own_hook: type) -> None:
-    """`optimizer.step()`, without torch's wrapper if it would only run hooks of type `own_hook`.
-
-    The wrapper also opens a profiler scope. Even with no profiler, that takes about a tenth of a
-    small model's whole update.
-    """
-    own: list[Any] = []
-    try:
-        method = optimizer.step.__func__  # type: ignore[attr-defined]
-        unwrapped = method.__wrapped__
-        direct = method.__code__ is _wrapper_code() and not torch._C._autograd._profiler_enabled()
-        for hook in (
-            *optimizer._optimizer_step_pre_hooks.values(),
-            *optimizer._optimizer_step_post_hooks.values(),
-            *_BASE_MODULE._global_optimizer_pre_hooks.values(),
-            *_BASE_MODULE._global_optimizer_post_hooks.values(),
-        ):
-            if type(hook) is own_hook:
-                own.append(hook)
-            elif not isinstance(hook, BareStepHook):
-                direct = False
-    except AttributeError:  # Also where a scheduler has replaced `step`, or for a user's wrapper.
-        direct = False
-    global _is_stepping
-    _is_stepping = True  # For an optimizer inside this one too.
-    try:
-        if direct:
-            call: Any = (optimizer,), {}
-            for hook in own:
-                call = hook(optimizer, *call) or call
-            unwrapped(*call[0], **call[1])
-        else:
-            optimizer.step()
-    finally:
-        _is_stepping = False
-
-
-@functools.cache
-def _wrapper_code() -> object:
-    return Optimizer.profile_hook_step(lambda: None).__code__
-
-
 def group_timeouts(group: dist.ProcessGroup | None) -> list[datetime.timedelta]:
     """The time-out of each of a group's backends that shows it."""
     found = []
@@ -346,49 +268,9 @@ def group_timeouts(group: dist.ProcessGroup | None) -> list[datetime.timedelta]:
     return found
 
 
-def fsdp_parameters(unit: Any) -> list[tuple[nn.Module, str]]:
-    """The module and the name of each of a unit's parameters, in the order of FSDP's buffers."""
-    return [(each._module_info.module, each._module_info.param_name) for each in _held_by(unit)]
-
-
-def _held_by(unit: Any) -> list[Any]:
-    group = unit._get_fsdp_state()._fsdp_param_group
-    return group.fsdp_params if group else []
-
-
-def start_fsdp(root: Any, policy: Any, gathered_as: Any) -> None:
-    """FSDP takes its frozen policy as a model is sharded, but reads it only now."""
-    vars(policy).update(param_dtype=gathered_as, reduce_dtype=gathered_as and torch.float32)
-    root._get_fsdp_state()._lazy_init()
-
-
-def gather_unrounded(unit: Any, chosen: Sequence[bool]) -> None:
-    """Exempt some of `fsdp_parameters` from the policy, which is one for a whole unit."""
-    for each, is_chosen in zip(_held_by(unit), chosen):
-        if is_chosen:
-            each.param_dtype = None
-
-
-def end_fsdp_pass(root: Any) -> None:
-    """What FSDP does as a backward pass ends: it frees every unit, and forgets their order."""
-    state = root._get_fsdp_state()
-    state._root_post_backward_final_callback()
-    state._state_ctx.iter_forward_root = None
-
-
 def held(owner: nn.Module, name: str) -> Any:
     """The parameter of that name, though an attribute may hide it."""
     return owner._parameters.get(name)
-
-
-def hide_fsdp(model: nn.Module) -> None:
-    """Where transformers sees this mark, it keeps the ranks in step by itself.
-
-    It then adds an all-reduce to `generate`, which a rank without rows would never join, and runs
-    the layers that it should drop.
-    """
-    for module in model.modules():
-        vars(module).pop("_is_fsdp_managed_module", None)
 
 
 def in_custom_function() -> bool:
@@ -481,16 +363,6 @@ def keep_from_ddp(model: nn.Module, parameters: Collection[int]) -> None:
         vars(model)[ignored] = list({*vars(model).get(ignored, ()), *names})
 
 
-def has_scheduler(optimizer: Optimizer) -> bool:
-    """Whether one of torch's schedulers, but for the plateau's, has been made for it."""
-    return hasattr(optimizer.step, "_wrapped_by_lr_sched")
-
-
-def has_stepped(optimizer: Optimizer) -> bool:
-    """Whether it has, since a scheduler was made for it."""
-    return getattr(optimizer, "_opt_called", False)
-
-
 def has_gradient_hooks(parameter: Tensor) -> bool:
     return bool(
         getattr(parameter, "_backward_hooks", None)
@@ -545,24 +417,3 @@ def collectives_counter(group: Any) -> Callable[[], int] | None:
         count()
         return count
     return None
-
-
-def has_hooks(optimizers: Sequence[Optimizer], own_hooks: tuple[type, ...]) -> bool:
-    """Whether any hook but ours awaits these optimizers' steps, or their parameters' gradients."""
-    hooks = [
-        *getattr(_BASE_MODULE, "_global_optimizer_pre_hooks", {}).values(),
-        *getattr(_BASE_MODULE, "_global_optimizer_post_hooks", {}).values(),
-    ]
-    for optimizer in optimizers:
-        hooks += getattr(optimizer, "_optimizer_step_pre_hooks", {}).values()
-        hooks += getattr(optimizer, "_optimizer_step_post_hooks", {}).values()
-        for group in optimizer.param_groups:
-            if any(map(has_gradient_hooks, group["params"])):
-                return True
-    return any(not isinstance(hook, (*own_hooks, BareStepHook)) for hook in hooks)
-
-
-def note_stepped(optimizers: Sequence[Optimizer]) -> None:
-    """Or torch's schedulers would warn that they are stepped before their optimizer."""
-    for optimizer in optimizers:
-        optimizer._opt_called = True  # type: ignore[attr-defined]

@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import xaccel
 from xaccel.plugin import reading
-from xaccel_torch import internals
+from xaccel_torch import optimizer_internals
 from xaccel_torch.device import TorchDevice
 from xaccel_torch.optimizers import replicas
 from xaccel_torch.optimizers.state import parameters_of
@@ -23,7 +23,7 @@ may_have_overflowed: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValu
 _compared: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
-class _Check(internals.BareStepHook):
+class _Check(optimizer_internals.BareStepHook):
     """Refuses a step that would do harm. `made_here` is for optimizers that xaccel created."""
 
     def __init__(self, device: TorchDevice, *, made_here: bool) -> None:
@@ -57,7 +57,7 @@ class _Check(internals.BareStepHook):
             )
 
 
-class _Count(internals.BareStepHook):
+class _Count(optimizer_internals.BareStepHook):
     def __init__(self, device: TorchDevice) -> None:
         self._device = device
 

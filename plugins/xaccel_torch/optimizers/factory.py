@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 import xaccel
 from xaccel.plugin import Group, OptimizerState, wrong_framework
-from xaccel_torch import internals, master_weights, shards
+from xaccel_torch import master_weights, optimizer_internals, shards
 from xaccel_torch.device import TorchDevice
 from xaccel_torch.optimizers import bare_steps, muon, replicas, sharded, state
 from xaccel_torch.optimizers.gradients import GradientGuard, obstacle_to_fusing
@@ -139,13 +139,15 @@ class TorchOptimizers(xaccel.OptimizerFactory):
         bare_steps.watch(self.backend, optimizer)
 
     def has_idle_scheduler(self, optimizer: Any, *, thorough: bool) -> bool:
-        attached = internals.has_scheduler(optimizer)
+        attached = optimizer_internals.has_scheduler(optimizer)
         if not (attached or thorough):
             return False
         found = _schedulers_of(optimizer)
         if found:
             return all(scheduler.last_epoch <= 0 for scheduler in found)
-        return attached and not internals.has_stepped(optimizer)  # The script did not keep it.
+        return attached and not optimizer_internals.has_stepped(
+            optimizer
+        )  # The script did not keep it.
 
     def describe(self, optimizer: Any) -> str:
         line, fused = super().describe(optimizer), optimizer.defaults.get("fused")

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 import xaccel
 from xaccel.plugin import Settings
-from xaccel_torch import internals, shards
+from xaccel_torch import internals, optimizer_internals, shards
 from xaccel_torch.optimizers.rows import moves_every_row, only_adds, step_rows
 from xaccel_torch.optimizers.state import parameters_of
 from xaccel_torch.tables import reduction, rows
@@ -52,7 +52,7 @@ class GradientGuard:
 
     def _take_sparse(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> Any:
         loss = None if closure is None else closure()
-        if not internals.is_stepping():  # The runner and the scaler have done it.
+        if not optimizer_internals.is_stepping():  # The runner and the scaler have done it.
             reduction.send_to_owners(parameters_of([optimizer]))
         self._hidden.clear()
         by_rows = []
@@ -134,7 +134,7 @@ class GradientGuard:
         self._layouts[id(parameter)] = (parameter.stride(), parameter.dtype)
 
 
-class _ShowGradients(internals.BareStepHook):
+class _ShowGradients(optimizer_internals.BareStepHook):
     """After a step, puts back what the guard hid. A step of xaccel's own may pass it over."""
 
     def __init__(self, hidden: list[tuple[Tensor, Tensor]]) -> None:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 import xaccel
 from xaccel.plugin import Group, Settings
-from xaccel_torch import internals, shards
+from xaccel_torch import optimizer_internals, shards
 from xaccel_torch.optimizers import state
 
 
@@ -49,7 +49,7 @@ def is_muon(optimizer: Optimizer) -> bool:
 
 def take_shards(optimizer: Optimizer) -> None:
     """From now on the sharded matrices are stepped here, and torch steps the others."""
-    internals.filter_muons_groups(optimizer, functools.partial(_step_sharded, optimizer))
+    optimizer_internals.filter_muons_groups(optimizer, functools.partial(_step_sharded, optimizer))
 
 
 def _step_sharded(optimizer: Optimizer, group: Settings) -> list[Tensor]:
@@ -73,7 +73,7 @@ def _step_round(optimizer: Optimizer, group: Settings, parameters: list[Any], ra
         )
         mine = whole if owner == ranks.rank() else mine
     if mine is not None:
-        mine = internals.muons_change(mine.float(), group)
+        mine = optimizer_internals.muons_change(mine.float(), group)
     for owner, parameter in enumerate(parameters):
         weight = shards.local(parameter).detach()
         change = (

@@ -17,7 +17,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from xaccel_torch import internals, shards
+from xaccel_torch import shards
+from xaccel_torch.sharding import fsdp_internals
 from xaccel_torch.sharding.collective_order import Collective
 from xaccel_torch.sharding.guards import CopyGuard
 
@@ -75,7 +76,7 @@ class Unit:
 
     def __init__(self, name: str, module: Any, guard: CopyGuard, owner: Owner) -> None:
         self.name, self._guard, self._owner = name, guard, owner
-        guard.places = internals.fsdp_parameters(module)
+        guard.places = fsdp_internals.fsdp_parameters(module)
         self.parameters: list[Tensor] = [getattr(*place) for place in guard.places]
         self.gather = Collective(name, self._stand_in_gather)
         self.reduce = Collective(name, self._stand_in_reduce)

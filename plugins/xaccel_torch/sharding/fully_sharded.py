@@ -13,6 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import xaccel
 from xaccel_torch import internals
+from xaccel_torch.sharding import fsdp_internals
 from xaccel_torch.sharding.collective_order import Collective
 from xaccel_torch.sharding.collectives import Layout, Unit
 from xaccel_torch.sharding.guards import CopyGuard
@@ -85,7 +86,7 @@ class FullyShardedWeights(PassWeights):
         placed()
         self.units = [Unit(name, module, guards[name], self) for name, module in modules.items()]
         self.parameters = [parameter for unit in self.units for parameter in unit.parameters]
-        internals.hide_fsdp(model)
+        fsdp_internals.hide_fsdp(model)
 
     def use_precision(self, precision: str) -> None:
         """FSDP fixes the dtypes at the first pass. Weights gathered as they are suit any."""
@@ -105,13 +106,13 @@ class FullyShardedWeights(PassWeights):
             parameter.requires_grad = True
         try:
             with torch.inference_mode(False), torch.no_grad():
-                internals.start_fsdp(self._root, self._policy, self.gathered_as)
+                fsdp_internals.start_fsdp(self._root, self._policy, self.gathered_as)
         finally:
             for parameter in frozen:
                 parameter.requires_grad = False
         for unit, module in zip(self.units, self._modules.values()) if self.gathered_as else ():
             unit.unrounded = _unrounded(module, unit.parameters, is_root=module is self._root)
-            internals.gather_unrounded(module, unit.unrounded)
+            fsdp_internals.gather_unrounded(module, unit.unrounded)
 
     def run(self, compute: Callable[[], _T]) -> _T:
         result: _T = self._root(compute)
@@ -134,7 +135,7 @@ class FullyShardedWeights(PassWeights):
         if self._started:
             for unit in self.units:
                 unit.drop_unreduced()
-            internals.end_fsdp_pass(self._root)
+            fsdp_internals.end_fsdp_pass(self._root)
 
     # What the units need.
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from xaccel.plugin import clip_factor
-from xaccel_torch import internals, shards
+from xaccel_torch import internals, optimizer_internals, shards
 from xaccel_torch.device import TorchDevice
 from xaccel_torch.optimizers.gradients import GradientGuard, gradient_values
 from xaccel_torch.optimizers.state import parameters_of
@@ -36,7 +36,7 @@ def step_optimizers(
         if not _unscale_and_clip(device, parameters, scale, clip_norm, on_norm, same_gradients):
             return False
     for optimizer in optimizers:
-        internals.step(optimizer, GradientGuard)
+        optimizer_internals.step(optimizer, GradientGuard)
     return True
 
 

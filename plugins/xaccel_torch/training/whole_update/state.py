@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 import xaccel
 from xaccel.plugin import Settings, initial_slots
-from xaccel_torch import internals
+from xaccel_torch import optimizer_internals
 from xaccel_torch.optimizers.formulas import Formula, Slots, numbers_of
 from xaccel_torch.optimizers.gradients import GradientGuard
 from xaccel_torch.optimizers.sharded import StepCheck
@@ -84,7 +84,7 @@ class OptimizerInputs:
         """Before each update, since a schedule or a callback may have changed anything."""
         groups = [(each, group) for each in self._optimizers for group in each.param_groups]
         settings = [scale, *map(_snapshot, groups)]
-        if internals.has_hooks(self._optimizers, (GradientGuard, StepCheck)):
+        if optimizer_internals.has_hooks(self._optimizers, (GradientGuard, StepCheck)):
             raise cannot_capture("an optimizer or a parameter has a hook, which would never run")
         if settings == self._settings:
             return

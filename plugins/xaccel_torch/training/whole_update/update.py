@@ -24,7 +24,7 @@ from xaccel.plugin import (
     UpdateResult,
     mark,
 )
-from xaccel_torch import compiler_internals, internals
+from xaccel_torch import compiler_internals, optimizer_internals
 from xaccel_torch.device import TorchDevice
 from xaccel_torch.tensors import autocast
 from xaccel_torch.training.arithmetic import widened
@@ -82,7 +82,7 @@ class CompiledUpdate:
             self._last_program = None
         if self._last_program is None or self._inputs.rates_have_moved():
             self._inputs.refresh(1.0 if scaler is None else scaler.value)
-            internals.note_stepped(self._recipe.optimizers)
+            optimizer_internals.note_stepped(self._recipe.optimizers)
         self._update, self._may_have_applied = update, False
         try:
             for batch, rows, last, *_ in update.micro_batches:
