@@ -3,6 +3,7 @@
 TensorFlow's server, and the store of a torchrun that a test starts, open on every interface.
 """
 
+import contextlib
 import fcntl
 import os
 import shutil
@@ -12,6 +13,11 @@ import subprocess
 import sys
 
 SET_FLAGS, UP = 0x8914, 1
+
+# With more threads than cores, one that gloo wakes would push aside the one whose lock it needs.
+if hasattr(os, "SCHED_BATCH"):
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 if sys.argv[1] == "--inside":
     with socket.socket() as handle:

@@ -145,9 +145,8 @@ class TorchOptimizers(xaccel.OptimizerFactory):
         found = _schedulers_of(optimizer)
         if found:
             return all(scheduler.last_epoch <= 0 for scheduler in found)
-        return attached and not optimizer_internals.has_stepped(
-            optimizer
-        )  # The script did not keep it.
+        # The script did not keep it.
+        return attached and not optimizer_internals.has_stepped(optimizer)
 
     def describe(self, optimizer: Any) -> str:
         line, fused = super().describe(optimizer), optimizer.defaults.get("fused")
