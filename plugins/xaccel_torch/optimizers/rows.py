@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -85,8 +86,22 @@ class _Rows:
         return rows
 
     def write(self, tensors: Sequence[Tensor], rows: Tensor) -> None:
+        in_numpy = rows.is_cpu and rows.dtype is torch.float32 and rows.numel()
+        if in_numpy and all(each.is_contiguous() for each in tensors):
+            self._put(tensors, rows)
+            return
         for tensor, places, part in zip(tensors, self._places, rows.split_with_sizes(self._counts)):
             tensor.index_copy_(0, places, part)
+
+    def _put(self, tensors: Sequence[Tensor], rows: Tensor) -> None:
+        """torch copies element by element. NumPy takes half as long, with a row as one item."""
+        row, start = np.dtype((np.void, rows.nbytes // len(rows))), 0
+        items = rows.numpy().ravel().view(row)
+        for tensor, places, count in zip(tensors, self._places, self._counts):
+            if count:
+                tensor.numpy().ravel().view(row).put(places.numpy(), items[start : start + count])
+            start += count
+        torch.autograd.graph.increment_version(tensors)
 
     def add(self, tensors: Sequence[Tensor], rate: float) -> None:
         parts = self.gradient.split_with_sizes(self._counts)
