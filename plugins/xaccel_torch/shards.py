@@ -10,11 +10,12 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from xaccel.plugin import Tiling
+from xaccel.plugin import Ranks, Tiling
 
 # Ours by id, each with the group of all its ranks. A DTensor on any other is refused.
 _meshes: dict[int, tuple[Any, Any]] = {}
@@ -99,30 +100,34 @@ def from_local(rows: Tensor, like: Any) -> Any:
     return type(like).from_local(rows, *layout, shape=like.shape, stride=like.stride())
 
 
-def unsharded(tensor: Any) -> Any:
-    """All of it, in new memory. Every rank must call it."""
+def unsharded(tensor: Any, ranks: Ranks | None = None) -> Any:
+    """All of it, in new memory. Every rank must call it. `ranks` is as for `all_gather`."""
     if not count(tensor):
         return tensor
     mesh, tiles, part = tensor.device_mesh, tiling_of(tensor), local(tensor).detach()
     if mesh.shape[-1] > 1:
-        blocks = joined(padded(part, tiles.step), 0, mesh.get_group(mesh.ndim - 1))
+        blocks = joined(padded(part, tiles.step), 0, mesh.get_group(mesh.ndim - 1), ranks)
         part = blocks[: tiles.part_shape[0]]
     if tiles.axis is not None:
-        return joined(part, tiles.axis, mesh.get_group(0))
+        return joined(part, tiles.axis, mesh.get_group(0), ranks)
     # A view would take the padding along into a file.
     return part if mesh.shape[-1] > 1 and len(part) == len(blocks) else part.clone()
 
 
-def joined(mine: Tensor, axis: int, group: Any) -> Tensor:
+def joined(mine: Tensor, axis: int, group: Any, ranks: Ranks | None = None) -> Tensor:
     """The ranks' tensors, which have one shape, one after the other along `axis`."""
     whole = mine.new_empty((group.size() * len(mine), *mine.shape[1:]))
     if mine.numel():
-        all_gather(whole, mine.contiguous(), group)
+        all_gather(whole, mine.contiguous(), group, ranks)
     return torch.cat(whole.view(group.size(), *mine.shape).unbind(), axis) if axis else whole
 
 
-def all_gather(whole: Tensor, mine: Tensor, group: Any) -> None:
-    """Fill `whole` with every rank's `mine`, in order."""
+def all_gather(whole: Tensor, mine: Tensor, group: Any, ranks: Ranks | None = None) -> None:
+    """Fill `whole` with every rank's `mine`, in order. A CPU is quickest with the job's `ranks`."""
+    if whole.is_cpu and ranks is not None and ranks.size == group.size():
+        own, all_bytes = (each.view(-1).view(torch.uint8).numpy() for each in (mine, whole))
+        np.concatenate(ranks.swap([own] * ranks.size), out=all_bytes)
+        return
     if whole.is_cpu:  # gloo's own all-gather goes through a second buffer, and takes twice as long.
         parts = whole.view(group.size(), *mine.shape).unbind()
         parts[group.rank()].copy_(mine)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import xaccel
-from xaccel.plugin import note_progress
+from xaccel.plugin import Ranks, note_progress
 from xaccel_torch import internals, shards
 from xaccel_torch.placement import SHARDED, sharding_of
 from xaccel_torch.sharding import outside
@@ -20,28 +22,31 @@ from xaccel_torch.sharding.model import ShardedModel
 class _Whole:
     """A sharded parameter, and the ordinary one that stands in its places.
 
-    A rank that `edits` may change any rank's elements alone, so it keeps a fingerprint of them all.
+    Attributes:
+        fingerprint: on rank 0 outside a step, where it may change any rank's elements alone.
     """
 
-    def __init__(self, parameter: Tensor, places: list[tuple[nn.Module, str]], edits: bool) -> None:
+    def __init__(
+        self, parameter: Tensor, places: list[tuple[nn.Module, str]], ranks: Ranks | None
+    ) -> None:
         note_progress()
         self.parameter, self._places = parameter, places
-        self._whole = nn.Parameter(shards.unsharded(parameter), parameter.requires_grad)
+        self.whole = nn.Parameter(shards.unsharded(parameter, ranks), parameter.requires_grad)
         if parameter.requires_grad:
-            self._whole.register_post_accumulate_grad_hook(outside.refuse_training)
-        self._fingerprint = _fingerprint(self._whole) if edits else None
-        self._version = internals.version(self._whole)
+            self.whole.register_post_accumulate_grad_hook(outside.refuse_training)
+        self.fingerprint: bytes | None = None
+        self._version = internals.version(self.whole)
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
         before = [(m, n, internals.held(m, n), vars(m).get(n)) for m, n in self._places]
         for module, name in self._places:
-            setattr(module, name, self._whole)
+            setattr(module, name, self.whole)
         try:
             yield
         finally:
             self.last: Any = getattr(*self._places[0], None)
-            shards.mark_replaced(self._whole)
+            shards.mark_replaced(self.whole)
             for module, name, held, attribute in before:
                 setattr(module, name, held)
                 vars(module).update({} if attribute is None else {name: attribute})
@@ -52,11 +57,11 @@ class _Whole:
     def has_changed(self) -> bool:
         """A change through `data` leaves the version, so the values are compared too."""
         last, own = self.last, shards.local(self.parameter)
-        same = last is self._whole and (last.dtype, last.device) == (own.dtype, own.device)
+        same = last is self.whole and (last.dtype, last.device) == (own.dtype, own.device)
         if not same or internals.version(last) != self._version:
             return True
-        if self._fingerprint is not None:
-            return not all(map(torch.equal, self._fingerprint, _fingerprint(last)))
+        if self.fingerprint is not None:
+            return self.fingerprint != _fingerprint(last)
         return not own.equal(last[shards.box(self.parameter)])
 
 
@@ -84,9 +89,11 @@ def _gathered(sharded: ShardedModel) -> Iterator[None]:
         passes.order.wait_for(sharded.gather_all)
     else:
         sharded.weights.end_forward()
-    edits = sharded.host.is_main and not in_step
+    ranks = None if in_step else sharded.host.ranks
     with torch.inference_mode(False), torch.no_grad():
-        wholes = [_Whole(parameter, places, edits) for parameter, places in _places(sharded)]
+        wholes = [_Whole(parameter, places, ranks) for parameter, places in _places(sharded)]
+        if ranks is not None:
+            _take_fingerprints(ranks, wholes)
     with contextlib.ExitStack() as stack:
         stack.enter_context(sharded.additions.taken_off())
         for whole in wholes:
@@ -137,7 +144,20 @@ def _keep_edits(sharded: ShardedModel, wholes: list[_Whole]) -> None:
             own.copy_(values[shards.box(whole.parameter)])
 
 
-def _fingerprint(tensor: Tensor) -> tuple[Tensor, Tensor]:
+def _take_fingerprints(ranks: Ranks, wholes: list[_Whole]) -> None:
+    """Every rank has the same values now, so each reads an equal share of them for rank 0."""
+    sizes = [each.whole.numel() for each in wholes]
+    mine = [
+        _fingerprint(each.whole)
+        for each, end in zip(wholes, itertools.accumulate(sizes))
+        if end * ranks.size // (sum(sizes) + 1) == ranks.rank
+    ]
+    shared = itertools.chain(*ranks.share(mine))
+    for each, fingerprint in zip(wholes, shared) if ranks.is_main else ():
+        each.fingerprint = fingerprint
+
+
+def _fingerprint(tensor: Tensor) -> bytes:
     """The sum of its bits, which shows the least change, and a projection of each row.
 
     The sum wraps around, and alone would miss a row that is doubled, negated or reordered.
@@ -148,4 +168,7 @@ def _fingerprint(tensor: Tensor) -> tuple[Tensor, Tensor]:
     is_float = rows.is_complex() or (rows.is_floating_point() and rows.element_size() > 1)
     rows = rows if is_float else rows.float()
     direction = torch.arange(rows.shape[1], dtype=torch.float32, device=rows.device).cos()
-    return total, rows.mv(direction.to(rows.dtype))
+    parts = [
+        each.reshape(-1).view(torch.uint8) for each in (total, rows.mv(direction.to(rows.dtype)))
+    ]
+    return hashlib.blake2b(torch.cat(parts).cpu().numpy().data, digest_size=16).digest()
