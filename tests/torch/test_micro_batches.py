@@ -285,3 +285,15 @@ def test_a_backward_pass_that_changes_its_first_gradient_spoils_no_later_one(bac
     runner = backend.runner(model, torch.optim.SGD(model.parameters(), 1), step, accumulate=4)
     runner.train_epoch([torch.ones(1, 1)] * 8)
     assert model.weight.item() == 2
+
+
+def test_a_parameter_that_keeps_the_first_gradient_as_its_own_spoils_no_other(backend):
+    def step(model, x):
+        return model["layer"](x).mean() + model["offset"].bias.squeeze()
+
+    model = nn.ModuleDict({"layer": nn.Linear(1, 1), "offset": nn.Linear(1, 1)})
+    for parameter in model.parameters():
+        nn.init.zeros_(parameter)
+    runner = backend.runner(model, torch.optim.SGD(model.parameters(), 1), step, accumulate=4)
+    runner.train_epoch([torch.ones(1, 1)] * 12)
+    assert (model["layer"].weight.item(), model["offset"].bias.item()) == (-3, -3)

@@ -21,6 +21,7 @@ from xaccel_torch.training.graph_outputs import keep_gradients
 from xaccel_torch.training.metrics import count_or_one
 
 _NO_LOSS = Average(0.0, 0)
+_STARTS = 64
 
 
 class Gradients:
@@ -38,7 +39,9 @@ class Gradients:
         # A lazy optimizer steps a row that was looked up, even for a batch that counts for nothing.
         self._counts_lookups = any(isinstance(sync, SparseRows) for sync in syncs)
         self.empty_batches = EmptyBatches(device.ranks, own_loss=not isinstance(recipe.loss, str))
-        self._accelerator, self._start = device.device.type != "cpu", torch.ones((), device="cpu")
+        self._accelerator = device.device.type != "cpu"
+        self._kind: object = None  # The weight and the dtype of those `_starts`.
+        self._starts: list[Tensor] = []
         self.parameters: list[Tensor] = []
         self.tracer: DivergenceTracer | None = None
 
@@ -113,14 +116,16 @@ class Gradients:
         if link is not None:
             torch.autograd.backward([link] if loss is None else [loss * weight, link])
         elif loss is not None:  # Starting from the weight spares the graph a multiplication.
-            if isinstance(weight, Tensor):
-                self._start = weight.to(loss)
-            elif not _holds(self._start, weight, loss):
-                self._start = torch.full_like(loss, weight)
-            internals.backward(loss, self._start)
+            start = weight.to(loss) if isinstance(weight, Tensor) else self._start(loss, weight)
+            internals.backward(loss, start)
 
+    def _start(self, loss: Tensor, weight: float) -> Tensor:
+        """Always in memory of its own, since autograd may keep it as a gradient, and add to that.
 
-def _holds(start: Tensor, weight: float, loss: Tensor) -> bool:
-    """Whether the last pass's first gradient can serve again. That pass may have changed it."""
-    alike = type(start) is type(loss) is Tensor and start.dtype is loss.dtype
-    return alike and start.is_cpu and loss.is_cpu and start.item() == weight
+        A small model on a CPU would notice each being made, so a weight that recurs gets many.
+        """
+        if self._accelerator or type(loss) is not Tensor or self._kind != (weight, loss.dtype):
+            self._kind, self._starts = (weight, loss.dtype), []
+            return torch.full_like(loss, weight)
+        self._starts = self._starts or list(loss.new_full((_STARTS,), weight).unbind())
+        return self._starts.pop()
