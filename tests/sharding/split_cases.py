@@ -2,6 +2,7 @@
 
 import functools
 import os
+import random
 from unittest import mock
 
 import numpy as np
@@ -146,6 +147,33 @@ def dropout_among_split_heads_is_that_of_an_unsplit_run(folder):
     for family in ("Qwen2", "Qwen3"):
         expected = trained(qwen(family, attention_dropout=0.3))
         assert_same(backend, trained(split(qwen(family, attention_dropout=0.3))), expected)
+
+
+@case
+def a_trial_uses_up_no_draw_and_misses_no_rare_dropout(folder):
+    class Noisy(nn.Module):
+        def __init__(self, rate):
+            super().__init__()
+            self.up, self.down, self.rate, self.calls = nn.Linear(4, 8), nn.Linear(8, 4), rate, 0
+
+        def forward(self, x):
+            self.calls += 1
+            noise = random.random() + np.random.rand() + 1 / self.calls
+            return self.down(nn.functional.dropout(self.up(x), self.rate)) * noise
+
+    def outputs(place, rate):
+        torch.manual_seed(0)
+        model = place(nn.Sequential(Noisy(rate)))
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(0)
+        with torch.no_grad():
+            return [backend.to_numpy(model(torch.ones(1, 4).to(backend.device))) for _ in range(40)]
+
+    plan = {"0.up": "colwise", "0.down": "rowwise"}
+    for rate in (0.0, 0.01):
+        expected = outputs(lambda model: model.to(backend.device), rate)
+        found = outputs(functools.partial(split, plan=plan), rate)
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-6)
 
 
 @case

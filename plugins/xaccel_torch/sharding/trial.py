@@ -11,14 +11,17 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import random
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from xaccel_torch import internals
+from xaccel_torch.generators import DeviceRandom, HostRandom
 from xaccel_torch.sharding.plan import COLWISE, Layer, Region, weight_axis
 from xaccel_torch.training.scaled_passes import leaves_of
 from xaccel_torch.watching import floats
@@ -34,6 +37,8 @@ class _Trial:
         parts: what the colwise layers gave.
         split: what the rowwise layers were given.
         whole: what the colwise layers were given, and what the region returned.
+        drew: whether torch drew between a colwise layer and a rowwise one. A low rate of dropout
+            need not show in the values.
     """
 
     def __init__(self, count: int, number: int | None) -> None:
@@ -42,6 +47,8 @@ class _Trial:
         self.parts: list[Tensor] = []
         self.split: list[Tensor] = []
         self.whole: list[Tensor] = []
+        self.drew = False
+        self._state: bytes | None = None  # The generator's, since the features were split.
 
     def run(self, region: Region, forward: Any, arguments: Any, keywords: Any) -> _Trial:
         given = internals.map_leaves(_own_copy, (arguments, keywords))
@@ -56,6 +63,9 @@ class _Trial:
     def _stand_in(self, layer: Layer, inputs: Tensor) -> Tensor:
         base, is_colwise = layer.pieces[0], layer.style == COLWISE
         (self.whole if is_colwise else self.split).append(inputs.clone())
+        state = (HostRandom() if inputs.is_cpu else DeviceRandom(inputs.device)).get_state()
+        self.drew = self.drew or self._state not in (None, state)
+        self._state = state if is_colwise else None
         width = base.weight.shape[weight_axis(base, COLWISE)]
         outputs = torch.randn((*inputs.shape[:-1], width), generator=self._random, device="cpu")
         if is_colwise and self._number is not None:
@@ -88,7 +98,7 @@ def works_on_parts(
         wanted = [*(each.chunk(count, -1)[number] for each in whole.split), *whole.whole]
         found = [*part.split, *part.whole]
         same = len(found) == len(wanted) and all(map(_is_close, found, wanted))
-        works = bool(part.split) and same and part.keeps_gradients_apart()
+        works = bool(part.split) and same and not part.drew and part.keeps_gradients_apart()
     except (RuntimeError, AssertionError, ValueError, TypeError, IndexError):
         works = False  # A shape that does not fit. Any other cause shows again in the real call.
     failures = torch.tensor(float(not works), device=region.layers[0].pieces[0].weight.device)
@@ -107,10 +117,14 @@ def has_dropout(region: Region) -> bool:
 
 @contextlib.contextmanager
 def _on_trial(module: nn.Module) -> Iterator[None]:
-    """Inside, it builds a graph to every parameter. Its draws and its statistics are undone."""
+    """Inside, it builds a graph to every parameter. Its draws and its counts are undone."""
     inner = list(module.modules())
     buffers = [(m, name, each) for m in inner for name, each in m.named_buffers(recurse=False)]
     weights = [getattr(m, name) for m in inner for name, _ in m.named_parameters(recurse=False)]
+    counts = [
+        (m, {k: v for k, v in vars(m).items() if type(v) in (bool, int, float)}) for m in inner
+    ]
+    python, numpy = random.getstate(), np.random.get_state()
     frozen = [each for each in weights if each.is_floating_point() and not each.requires_grad]
     device = weights[0].device
     devices = [] if device.type == "cpu" else [device]
@@ -124,6 +138,10 @@ def _on_trial(module: nn.Module) -> Iterator[None]:
         with torch.random.fork_rng(devices, device_type=device.type), torch.enable_grad(), hooks:
             yield
     finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        for owner, values in counts:
+            vars(owner).update(values)
         for owner, name, buffer in buffers:
             setattr(owner, name, buffer)
         for weight in frozen:
