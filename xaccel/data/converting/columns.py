@@ -59,7 +59,7 @@ class Numbers(Loaded):
     """In float64, with NaN for what is no number."""
 
     def append(self, slots: list[Any]) -> None:
-        _append(self.path, np.stack([numbers(slot) for slot in slots], 1))
+        _append(self.path, np.stack([numbers(slot.combine_chunks()) for slot in slots], 1))
 
     def blocks(self, size: int) -> Iterator[Array]:
         return self._read(np.float64, [size] * -(-self.rows // size))
@@ -81,7 +81,7 @@ class Texts(Loaded):
     def append(self, slots: list[Any]) -> None:
         joined = pa.concat_arrays([chunk for slot in slots for chunk in slot.chunks])
         encoded = joined.dictionary_encode(null_encoding="encode")
-        codes, values = np.from_dlpack(encoded.indices), encoded.dictionary
+        codes, values = numbers(encoded.indices), encoded.dictionary
         places = np.arange(self.entries, self.entries + len(values))
         columns = [_integers(places), values, _integers(np.bincount(codes))]
         batch = pa.record_batch(columns, ["place", "value", "count"])
@@ -102,9 +102,10 @@ class Texts(Loaded):
         return (ids[first:].take(codes) for codes, (_, first) in zip(all_codes, self._blocks))
 
 
-def numbers(column: Any) -> Array:
-    """An Arrow column without NULLs. Like `pa.array`, `to_numpy` would import pandas."""
-    return np.from_dlpack(column.combine_chunks())
+def numbers(array: Any) -> Array:
+    """Arrow's integers or doubles, without NULLs. Its own `to_numpy` would import pandas."""
+    values = np.frombuffer(array.buffers()[1], str(array.type), array.offset + len(array))
+    return values[array.offset :]
 
 
 def _append(path: Path, data: Any) -> None:

@@ -58,7 +58,9 @@ def _read(database: Database, file: InputFile, features: list[tuple[Column, int,
             arrays, appending = iter(block.columns), []
             for column, place, loaded in features:
                 appending.append(pool.submit(loaded.append, list(islice(arrays, loaded.slots))))
-                if column.hotness and (long := numbers(next(arrays)) > column.hotness).any():
+                if not column.hotness:
+                    continue
+                if (long := numbers(next(arrays).combine_chunks()) > column.hotness).any():
                     value = database.describe(file, rows + int(long.argmax()), place, column.name)
                     raise DataError(
                         f"{value} has more than {column.hotness} values. Raise the feature's "

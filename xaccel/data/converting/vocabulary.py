@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from xaccel.data import schema
-from xaccel.data.converting.columns import Texts
+from xaccel.data.converting.columns import Texts, numbers
 from xaccel.data.converting.database import Database, literal
 
 # An accent may be a character of its own, as on macOS.
@@ -57,6 +57,6 @@ class Vocabulary:
         path.write_bytes(np.zeros(texts.entries, dtype).data)  # Later, a full disk would be SIGBUS.
         ids: Any = np.memmap(path, dtype)
         for block in self._database.stream(query, entries=texts.read_entries()):
-            places, values = map(np.from_dlpack, block.columns)
+            places, values = map(numbers, block.columns)
             ids[places] = values  # A join keeps no order.
         return texts.blocks(np.asarray(ids))
