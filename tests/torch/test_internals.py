@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import xaccel
-from xaccel_torch import internals
+from xaccel_torch import internals, optimizer_internals
 
 X = torch.arange(24.0).reshape(8, 3).sin()
 Y = torch.tensor([0, 1, -100, 1, 0, 0, 1, -100])
@@ -38,12 +38,15 @@ def test_a_missing_private_name_changes_no_weight(backend, monkeypatch, owner, n
     torch.testing.assert_close(train(backend), expected, rtol=0, atol=1e-7)
 
 
-@pytest.mark.parametrize(("name", "missing"), [("_NLL_LOSS", None), ("_BASE_MODULE", sys)])
+@pytest.mark.parametrize(
+    ("module", "name", "missing"),
+    [(internals, "_NLL_LOSS", None), (optimizer_internals, "_BASE_MODULE", sys)],
+)
 def test_a_private_name_that_was_missing_at_import_changes_no_weight(
-    backend, monkeypatch, name, missing
+    backend, monkeypatch, module, name, missing
 ):
     expected = train(backend)
-    monkeypatch.setattr(internals, name, missing)
+    monkeypatch.setattr(module, name, missing)
     torch.testing.assert_close(train(backend), expected, rtol=0, atol=1e-7)
 
 
