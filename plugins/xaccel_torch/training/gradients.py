@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xaccel.plugin import Average, Metrics, Recipe, Update
+from xaccel.plugin import Average, Metrics, Recipe, Update, keras
 from xaccel_torch import internals
 from xaccel_torch.device import TorchDevice
 from xaccel_torch.optimizers.state import parameters_of
@@ -21,7 +21,6 @@ from xaccel_torch.training.graph_outputs import keep_gradients
 from xaccel_torch.training.metrics import count_or_one
 
 _NO_LOSS = Average(0.0, 0)
-_STARTS = 64
 
 
 class Gradients:
@@ -40,8 +39,11 @@ class Gradients:
         self._counts_lookups = any(isinstance(sync, SparseRows) for sync in syncs)
         self.empty_batches = EmptyBatches(device.ranks, own_loss=not isinstance(recipe.loss, str))
         self._accelerator = device.device.type != "cpu"
-        self._kind: object = None  # The weight and the dtype of those `_starts`.
-        self._starts: list[Tensor] = []
+        named = isinstance(recipe.loss, str) and not (
+            recipe.compile or keras.is_keras(recipe.model)
+        )
+        self._reuses_start = named and not self._accelerator
+        self._last_start: tuple[Any, ...] = ()
         self.parameters: list[Tensor] = []
         self.tracer: DivergenceTracer | None = None
 
@@ -120,12 +122,10 @@ class Gradients:
             internals.backward(loss, start)
 
     def _start(self, loss: Tensor, weight: float) -> Tensor:
-        """Always in memory of its own, since autograd may keep it as a gradient, and add to that.
-
-        A small model on a CPU would notice each being made, so a weight that recurs gets many.
-        """
-        if self._accelerator or type(loss) is not Tensor or self._kind != (weight, loss.dtype):
-            self._kind, self._starts = (weight, loss.dtype), []
+        """A named loss's kernel only reads it. From a user's, it may become a parameter's own."""
+        if not self._reuses_start:
             return torch.full_like(loss, weight)
-        self._starts = self._starts or list(loss.new_full((_STARTS,), weight).unbind())
-        return self._starts.pop()
+        if self._last_start[:2] != (weight, loss.dtype):
+            self._last_start = weight, loss.dtype, torch.full_like(loss, weight)
+        start: Tensor = self._last_start[2]
+        return start
