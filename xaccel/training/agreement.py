@@ -17,6 +17,7 @@ So an ordinary update has one message between the hosts. These add more:
   each micro-batch.
 - Some for each `gather` in a step, for lazy modules until they have weights, and after a callback's
   `on_update` while a parameter is frozen: the ranks compare shapes, or agree on what to reduce.
+- Some for embedding tables, and on a CPU one for batch norms' statistics.
 - One for a loss scaler on a device that saturates, where each rank has an overflow flag.
 
 Half-precision weights, or a step that gathers or makes collectives, add an all-reduce of one

@@ -1,6 +1,7 @@
 """How ids and rows travel between the ranks: ids between the hosts, and rows between the devices.
 
 HCCL's all-to-all takes only float32, and every host must know the sizes of the rows' messages.
+On a CPU, the rows take the ids' way.
 """
 
 from __future__ import annotations
