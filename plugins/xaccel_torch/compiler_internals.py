@@ -5,13 +5,28 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+_T = TypeVar("_T")
+
 TRACES_MODES = torch.__version__ >= "2.9"
 """Whether dynamo runs a function mode as eager code does, even one that sets attributes."""
+
+
+def constant(function: Callable[..., _T]) -> Callable[..., _T]:
+    """`torch.compiler.assume_constant_result`, which would import dynamo, and that is slow."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def skip_frame(function: Callable[..., Any]) -> None:
+    """Have dynamo run `function` as it is, and capture each function that it calls."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)
 
 
 def trace(function: Callable[..., Any], examples: list[Any]) -> torch.fx.GraphModule:

@@ -1,11 +1,14 @@
 """`compile="update"` through the CPU's real compiler. tests/devices has the many other cases."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
 
 import xaccel
 from xaccel.callbacks import Log, ProgressBar
+from xaccel_torch.training.whole_update.update import CompiledUpdate
 
 
 class Stopper(xaccel.Callback):
@@ -114,6 +117,71 @@ def test_reading_ahead_spoils_no_batch_and_brings_no_error_forward(backend):
     with pytest.raises(OSError, match="unreadable"):
         runner.train_epoch(backend.loader(Failing(samples)))
     assert runner.updates == 16 + 12
+
+
+@pytest.fixture
+def calls(monkeypatch, uncompiled):
+    """The number of updates in each call of the engine."""
+    counts, run = [], CompiledUpdate.run
+
+    def counting(self, update):
+        result = run(self, update)
+        counts.append(result.updates)
+        return result
+
+    monkeypatch.setattr(CompiledUpdate, "run", counting)
+    monkeypatch.setattr("xaccel.training.look_ahead._SECONDS_A_CALL", math.inf)
+    return counts
+
+
+def test_one_call_runs_several_updates_up_to_a_batch_of_another_shape(backend, calls):
+    seen = []
+
+    def step(model, batch):
+        model.last = batch.sum()
+        return model(batch).sum()
+
+    runner = descend(backend, step)
+    data = [torch.full((1 + (n == 12), 1), float(n)) for n in range(20)]
+    for updates in (17, 20):
+        runner.fit(data, updates=updates)
+        seen.append((runner.updates, runner.model.last.item()))
+    assert calls[:8] == [1, 2, 4, 5, 1, 1, 3, 1]
+    assert seen == [(17, 16), (20, 19)]
+    assert runner.model.weight.item() == -sum(range(20)) - 12
+
+
+@pytest.mark.parametrize("reads_the_rate", [False, True])
+def test_each_update_of_a_call_has_its_own_rate(backend, calls, reads_the_rate):
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    schedule = xaccel.schedules.multistep([5, *range(9, 17)], 0.5, per="update")
+    optimizer = backend.optimizers.create("sgd", model, lr=1.0, schedule=schedule)
+
+    def step(model, batch):
+        return model(batch).sum() / (optimizer.param_groups[0]["lr"] if reads_the_rate else 1)
+
+    backend.runner(model, optimizer, step, compile="update").train_epoch([torch.ones(1, 1)] * 20)
+    rates = [1] * 5 + [0.5] * 4 + [0.5**n for n in range(2, 10)] + [0.5**9] * 3
+    assert model.weight.item() == -(20 if reads_the_rate else sum(rates))
+    assert (sum(calls), max(calls) > 2, optimizer.param_groups[0]["lr"]) == (20, True, 0.5**9)
+
+
+def test_a_schedules_error_comes_at_its_own_update(backend, calls):
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    schedule = xaccel.schedules.Schedule(lambda count: -1 if count == 10 else 1, per="update")
+    optimizer = backend.optimizers.create("sgd", model, lr=1.0, schedule=schedule)
+    runner = backend.runner(model, optimizer, lambda m, x: m(x).sum(), compile="update")
+    with pytest.raises(xaccel.ConfigError, match="multiplier"):
+        runner.train_epoch([torch.ones(1, 1)] * 20)
+    assert (runner.updates, model.weight.item(), max(calls)) == (10, -10, 4)
+
+
+def test_a_batch_with_a_python_value_has_a_call_of_its_own(backend, calls):
+    runner = descend(backend, lambda model, batch: model(batch["x"]).sum() * batch["factor"])
+    runner.train_epoch([{"x": torch.ones(1, 1), "factor": 1 + n // 6} for n in range(12)])
+    assert (calls, runner.model.weight.item()) == ([1] * 12, -18)
 
 
 def test_a_wrong_word_is_refused(backend):

@@ -103,8 +103,11 @@ def leaves(tree: Tree) -> Iterator[Tensor]:
 
 def plain(tree: Tree) -> Tree:
     """The same leaves in nothing but dicts and tuples."""
-    parts = None if hasattr(type(tree), "shape") else children(tree)
-    if parts is None:
+    if hasattr(type(tree), "shape"):
+        return tree
+    if type(tree) is tuple:
+        return tuple(map(plain, tree))
+    if (parts := children(tree)) is None:
         return tree
     parts = {key: plain(part) for key, part in parts.items()}
     return tuple(parts.values()) if isinstance(tree, (tuple, list)) else parts

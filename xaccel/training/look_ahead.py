@@ -43,7 +43,10 @@ class LookAhead:
         self._length = min(self._length * 2, most + 1) if quick else max(self._length // 2, 1)
         done = self._state.updates
         batches = self._data.peek(int(min(self._length, host_needed_after(done) - done)) - 1)
-        rates = [self._factory.rates_ahead(each, len(batches)) for each in self._optimizers]
+        try:
+            rates = [self._factory.rates_ahead(each, len(batches)) for each in self._optimizers]
+        except Exception:  # A schedule's error is raised when its update's turn comes.
+            return []
         return [LaterUpdate(*batch, list(own)) for batch, own in zip(batches, zip(*rates))]
 
 

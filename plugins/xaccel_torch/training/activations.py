@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from xaccel.plugin import Batch, Model, Probabilities, bounds, keras, tree
-from xaccel_torch import internals
+from xaccel_torch import compiler_internals, internals
 from xaccel_torch.training.notes import Notes
 
 Bounds = bounds.Bounds
@@ -65,6 +65,11 @@ _NAMES = {
 }
 _WITH_FAST_PATHS = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 _Result = tuple[Batch, list[Any]]
+
+
+@compiler_internals.constant  # Or every call of a compiled step would check each of its keys.
+def _name_of(function: Any) -> str:
+    return _NAMES.get(function, "")
 
 
 class LastActivations:
@@ -136,7 +141,7 @@ class _Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs) if kwargs else func(*args)
-        name = _NAMES.get(func, "")
+        name = _name_of(func)
         if name in _EFFECTS and (args or "input" in (kwargs or {})):
             found = _after(self._notes, name, args or (kwargs["input"],), kwargs or {}, result)
             parts = result if isinstance(result, (tuple, list)) else [result]

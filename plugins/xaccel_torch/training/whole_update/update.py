@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +16,7 @@ import xaccel
 from xaccel.plugin import (
     Average,
     Batch,
+    LaterUpdate,
     Metrics,
     Objective,
     Recipe,
@@ -33,6 +36,7 @@ from xaccel_torch.training.metrics import kept
 from xaccel_torch.training.norm_rollback import NormRollback
 from xaccel_torch.training.whole_update.cuda_graph import Replayed
 from xaccel_torch.training.whole_update.graph import Finish, Loss, Outcome, Purpose
+from xaccel_torch.training.whole_update.look_ahead import alike_updates
 from xaccel_torch.training.whole_update.program import (
     Binding,
     Compiled,
@@ -53,7 +57,7 @@ torch.compiler.allow_in_graph(mark_loss)
 class CompiledUpdate:
     """torch.compile captures the step, and calls `_run_captured` in its place.
 
-    That call can return only the step's own outputs, so it leaves the rest in `_outcome`.
+    That call can return only the step's own outputs, so it leaves the rest in `_result`.
     """
 
     def __init__(
@@ -65,38 +69,34 @@ class CompiledUpdate:
         self._sums = Sums(device.device)
         on_host = ScriptOptions.from_environment().record  # A replay could not draw on the host.
         self._replays = bool(device.options.get("cuda_graphs")) and not on_host
-        self._captured: Callable[[Batch, int], Metrics] = torch.compile(
-            with_own_code(self._step), backend=self._compile_backend, fullgraph=True, dynamic=False
-        )
+        self._captured = _capture_each(self._step, self._compile_backend)
         self._captures = 0
         self._update = _NO_UPDATE
         self._adds = self._applies = self._may_have_applied = False
-        self._outcome: tuple[Binding, Outcome] | None = None
+        self._result: UpdateResult | None = None  # Of the batch that ran last, without metrics.
         self._uncaptured: Loss | None = None
         # The last graph that ran, for as long as nothing but a schedule can touch the optimizers.
         self._last_program: tuple[Any, Program] | None = None
 
     def run(self, update: Update) -> UpdateResult:
-        scaler, found = self._recipe.scaler, list[Metrics]()
         if update.look_ahead is None:
             self._last_program = None
-        if self._last_program is None or self._inputs.rates_have_moved():
-            self._inputs.refresh(1.0 if scaler is None else scaler.value)
-            optimizer_internals.note_stepped(self._recipe.optimizers)
+        before = self._last_program
+        found: list[Metrics] = []
         self._update, self._may_have_applied = update, False
+        self._refresh()
         try:
             for batch, rows, last, *_ in update.micro_batches:
                 if not (rows or last):
                     continue
-                self._adds, self._applies, self._outcome = bool(found) or not last, last, None
+                self._adds, self._applies, self._result = bool(found) or not last, last, None
                 with mark("update"):
-                    if rows:
-                        found.append(self._run_step(batch, rows))
-                    binding, outcome = self._outcome or self._finish_uncompiled()
-                if self._adds:
-                    reached = {id(binding.tensors.weights[place]) for place in outcome.reached}
-                    self._sums.reached = _NONE if last else self._sums.reached | reached
-            return self._conclude(found, binding, outcome)
+                    found += self._run_step(batch, rows) if rows else ()
+                    result = self._result or self._finish_uncompiled()
+            if update.look_ahead is None or not self._has_repeated(before):
+                return result._replace(metrics=found)
+            found += self._run_later(alike_updates(batch, rows, update.look_ahead))
+            return result._replace(metrics=found, updates=len(found))
         except BaseException as error:
             if self._may_have_applied:
                 raise UpdateInterrupted from error
@@ -109,27 +109,59 @@ class CompiledUpdate:
         self._sums.clear()
         self._last_program = None
 
-    def _conclude(self, found: list[Metrics], binding: Binding, outcome: Outcome) -> UpdateResult:
-        update, applied = self._update, outcome.finite is None or bool(outcome.finite)
+    def _refresh(self) -> None:
+        if self._last_program is None or self._inputs.rates_have_moved():
+            scaler = self._recipe.scaler
+            self._inputs.refresh(1.0 if scaler is None else scaler.value)
+            optimizer_internals.note_stepped(self._recipe.optimizers)
+
+    def _has_repeated(self, program: object) -> bool:
+        """Whether the graph of an earlier update has just run again.
+
+        Its guards then show that the step does not read `runner.updates`, which stands still
+        during a call.
+        """
+        is_same = program is not None and self._last_program is program
+        return is_same and self._captures < _MOST_CAPTURES
+
+    def _run_later(self, updates: list[LaterUpdate]) -> list[Metrics]:
+        """Run them, up to any whose step compiles anew, as one that reads a moving rate does."""
+        factory, program, found = self._device.optimizers, self._last_program, list[Metrics]()
+        for rates, alike in itertools.groupby(updates, operator.attrgetter("rates")):
+            for optimizer, own in zip(self._recipe.optimizers, rates):
+                if factory.moves_per_update(optimizer):
+                    factory.set_rates(optimizer, own)
+            self._refresh()
+            found += self._captured([each[:2] for each in alike])
+            if not self._has_repeated(program):
+                break
+        return found
+
+    def _conclude(self, binding: Binding, outcome: Outcome) -> UpdateResult:
+        """After each batch's gradients have been added up or applied."""
+        update, weights = self._update, binding.tensors.weights
+        if self._adds:
+            reached = {id(weights[place]) for place in outcome.reached}
+            self._sums.reached = _NONE if self._applies else self._sums.reached | reached
+        if not self._applies:
+            return UpdateResult((), False)
         if update.on_gradients is not None:
-            weights = (binding.tensors.weights[place] for place in outcome.reached)
-            update.on_gradients(list(zip(weights, outcome.gradients)))
-        if applied:
+            update.on_gradients(list(zip((weights[n] for n in outcome.reached), outcome.gradients)))
+        if applied := outcome.finite is None or bool(outcome.finite):
             binding.adopt(outcome)
             self._weights.constrain()
         if not update.wants_grad_norm:
-            return UpdateResult(found, applied)
-        norm = torch.zeros(()) if outcome.norm is None else outcome.norm
-        return UpdateResult(found, applied, norm)
+            return UpdateResult((), applied)
+        return UpdateResult((), applied, torch.zeros(()) if outcome.norm is None else outcome.norm)
 
-    def _run_step(self, batch: Batch, rows: int) -> Metrics:
+    def _run_step(self, batch: Batch, rows: int) -> list[Metrics]:
         if not self._captures:
             self._recipe.on_compile()
         try:
             if self._captures < _MOST_CAPTURES:
-                return self._captured(batch, rows)
+                return self._captured([(batch, rows)])
             with torch.compiler.set_stance("eager_on_recompile"):
-                return self._captured(batch, rows)
+                return self._captured([(batch, rows)])
         except compiler_internals.compiler_errors() as error:
             buffers = NormRollback(self._weights.statistics())
             buffers.remember()
@@ -178,7 +210,7 @@ class CompiledUpdate:
             self._last_program = (programs, program) if reusable else None
         self._may_have_applied = self._applies
         outputs, outcome = program(inputs)
-        self._outcome = program.binding, outcome
+        self._result = self._conclude(program.binding, outcome)
         return outputs
 
     def _program_for(
@@ -198,12 +230,12 @@ class CompiledUpdate:
         found: Program = program
         return found
 
-    def _finish_uncompiled(self) -> tuple[Binding, Outcome]:
-        loss, self._uncaptured = self._uncaptured, None
+    def _finish_uncompiled(self) -> UpdateResult:
+        loss, self._uncaptured, self._last_program = self._uncaptured, None, None
         ids = tuple(key for key, each in self._inputs.held.items() if each.parameter.requires_grad)
         binding = self._bind(ids, self._purpose())
         self._may_have_applied = self._applies
-        return binding, binding.finish(loss, binding.tensors)
+        return self._conclude(binding, binding.finish(loss, binding.tensors))
 
     def _purpose(self) -> Purpose:
         if not self._applies:
@@ -229,6 +261,19 @@ class CompiledUpdate:
         model, held = self._recipe.model, self._inputs.held.values()
         own = [*model.parameters(), *model.buffers(), *(each.parameter for each in held)]
         return [*own, *slots, self._inputs.numbers, *self._sums.tensors()]
+
+
+def _capture_each(
+    step: Callable[[Batch, int], Metrics], backend: Callable[..., Compiled]
+) -> Callable[[list[tuple[Batch, int]]], list[Metrics]]:
+    """`step` on each batch, behind its guards. The compiler is slow to enter, so that is once."""
+    step = with_own_code(step)
+
+    def each(batches: list[tuple[Batch, int]]) -> list[Metrics]:
+        return list(itertools.starmap(step, batches))
+
+    compiler_internals.skip_frame(each)
+    return torch.compile(each, backend=backend, fullgraph=True, dynamic=False)
 
 
 def _copied(value: Any) -> Any:
