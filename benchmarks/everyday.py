@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from timing import Row, ratios
 from torch.nn.functional import cross_entropy
@@ -31,7 +32,7 @@ def token_loss(model: Any, batch: Any) -> xaccel.Mean:
 
 
 def rows(backend: Any, rounds: int) -> Iterator[Row]:
-    def row(work: str, against: str, ours: Epoch, theirs: Epoch, target: float) -> Row:
+    def row(work: str, against: str, ours: Epoch, theirs: Epoch, target: float | None) -> Row:
         times = timed(backend, {"xaccel": ours, "hand": theirs}, 2 * rounds)
         return Row(work, against, ratios(times["xaccel"], times["hand"]), at_most=target)
 
@@ -66,8 +67,15 @@ def rows(backend: Any, rounds: int) -> Iterator[Row]:
     def predict() -> object:
         return torch.cat([model(batch) for batch in inputs]).cpu().numpy()
 
+    @torch.no_grad()
+    def predict_with_copies() -> object:
+        outputs = (model(batch.to(device)) for batch in inputs)
+        return np.concatenate([each.cpu().numpy().copy() for each in outputs])
+
     yield row("`evaluate`", "a hand loop", lambda: runner.evaluate(ready), evaluate, 1.05)
     yield row("`predict`", "a hand loop", lambda: runner.predict(unlabelled), predict, 1.05)
+    against = "a hand loop that places each batch and copies each output"
+    yield row("`predict`", against, lambda: runner.predict(unlabelled), predict_with_copies, None)
 
     masked = [
         (batch, labels.where(torch.rand(BATCH).to(device) < 0.8, -100)) for batch, labels in ready

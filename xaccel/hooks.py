@@ -110,6 +110,10 @@ class BackendHooks(ABC):
             raise DataError(f"NumPy has no {copy.dtype}. Convert the tensor to float32 first.")
         return copy.array
 
+    def set_aside(self, leaf: Tree) -> Tree:
+        """Copy an output of `predict`. A small tensor may stay on the device, until `fetch_all`."""
+        return self.fetch(leaf) if self.is_tensor(leaf) else leaf
+
     def fetch_all(self, tensors: list[Tensor]) -> list[Array]:
         """`fetch` for several small tensors. Override it to wait for the device only once."""
         return [self.fetch(tensor) for tensor in tensors]

@@ -14,7 +14,7 @@ from xaccel.contract.engine import (
     UpdateResult,
 )
 from xaccel.contract.loader_view import LoaderView, Sampling
-from xaccel.contract.metrics import Average, Metrics, MetricValue, Observation, Total
+from xaccel.contract.metrics import Average, Metrics, MetricValue, Observation, Total, Unmeasured
 from xaccel.contract.own_loop import reading
 from xaccel.contract.profiling import DeviceProfiler, mark
 from xaccel.contract.randomness import Generators, RandomSource
@@ -121,6 +121,7 @@ __all__ = [
     "Tiling",
     "Total",
     "Transport",
+    "Unmeasured",
     "Update",
     "UpdateInterrupted",
     "UpdateResult",

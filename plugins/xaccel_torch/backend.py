@@ -246,6 +246,13 @@ class TorchBackend(TorchDevice):
         moved = leaf.to(self.device) if tree.moves_itself(leaf) else None
         return leaf if moved is None else moved  # Some move in place.
 
+    def set_aside(self, leaf: Batch) -> Batch:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        if leaf.is_cpu or leaf.device != self.device or not tensors.is_small(leaf):
+            return tensors.fetch(leaf)
+        return leaf.detach().clone()
+
     def keeps_float64(self) -> bool:
         return self.has_float64 and torch.get_default_dtype() == torch.float64
 

@@ -16,6 +16,7 @@ from xaccel_torch.placement import require_whole
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 _IN_NUMPY = {torch.float32, torch.float64, torch.float16, torch.int64, torch.int32, torch.bool}
+_SMALL_BYTES = 2**18
 _BITS = {1: torch.uint8, 2: torch.uint16}
 
 
@@ -114,6 +115,11 @@ def is_plain(tensor: torch.Tensor) -> bool:
     """Whether every operator works on it. A lazy, sparse or quantized weight is not."""
     ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta
     return ordinary and tensor.layout is torch.strided and not tensor.is_quantized
+
+
+def is_small(tensor: torch.Tensor) -> bool:
+    """Whether dozens like it can be kept on the device, beside a model that fills it."""
+    return is_plain(tensor) and tensor.nbytes <= _SMALL_BYTES
 
 
 def dtype_name(tensor: torch.Tensor) -> str:

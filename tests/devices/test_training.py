@@ -125,6 +125,26 @@ def test_a_record_costs_one_host_sync_and_other_updates_none(backend, set_up):
     assert records[0]["grad_norm"] > 0
 
 
+def test_predict_waits_for_the_device_once_for_many_small_batches(backend):
+    memory = torch.zeros(2, device=backend.device)
+
+    def step(model, batch):
+        return {"doubled": memory.copy_(batch[0] * 2), "odd": (batch[0] % 2 == 1, None)}
+
+    rows = np.arange(200, dtype=np.float32)
+    runner, before = backend.runner(nn.Identity()), xaccel_sim.host_syncs()
+    found = runner.predict(backend.loader((rows,), batch_size=2), step)
+    assert xaccel_sim.host_syncs() - before == 2  # After 64 batches, and after the other 36.
+    assert np.array_equal(found["doubled"], rows * 2)
+    assert (found["odd"][0].tolist(), found["odd"][1]) == ([False, True] * 100, None)
+
+
+def test_predict_keeps_no_large_output_on_the_device(backend):
+    runner, before = backend.runner(nn.Identity()), xaccel_sim.host_syncs()
+    found = runner.predict(backend.loader((np.ones((3, 2**17), np.float32),), batch_size=1))
+    assert (xaccel_sim.host_syncs() - before, found.sum()) == (3, 3 * 2**17)
+
+
 def test_tensors_of_any_type_are_fetched_together_exactly(backend):
     half = torch.bfloat16 if "bf16" in backend.capabilities.precisions else torch.float16
     values = [

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from xaccel.contract.metrics import Metrics
+from xaccel.contract.metrics import Metrics, Unmeasured
 from xaccel.contract.types import Batch, Step, Tensor, Tree
 from xaccel.contract.watching import Culprit, GradientWatcher
 
@@ -119,7 +119,7 @@ class Engine(ABC):
         """
 
     @abstractmethod
-    def evaluate(self, batch: Batch, rows: int) -> Metrics | None:
+    def evaluate(self, batch: Batch, rows: int) -> Metrics | Unmeasured | None:
         """A batch's loss and metrics, without gradients, or None for a `batch` that is None.
 
         Ranks may call it, and `predict`, different numbers of times.

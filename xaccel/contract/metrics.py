@@ -55,6 +55,17 @@ class Observation(NamedTuple):
     mask: Tensor = None
 
 
+class Unmeasured(NamedTuple):
+    """For backends: in an evaluation, this may stand for a batch's loss and all of its metrics.
+
+    It has copies of the outputs and the targets. The runner calls `measure` on several at once.
+    """
+
+    outputs: Tensor
+    targets: Tensor
+    measure: Callable[[list[Unmeasured]], Metrics]
+
+
 MetricValue = Union[Mean, Sum, Average, Total, Observation]
 """For backends: a batch's loss, or one of its metrics."""
 Metrics = dict[str, MetricValue]

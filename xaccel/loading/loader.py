@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
 
 from xaccel import heartbeat
 from xaccel.arguments import whole
@@ -28,6 +28,7 @@ Purpose = Literal["own loop", "train", "train again", "evaluate", "predict"]
 COMPARES_RANKS = ("train", "evaluate", "predict")
 TRAINS = ("own loop", "train", "train again")
 _BURST_BYTES = 2**19
+_Piece = TypeVar("_Piece", bound=tuple[Batch, ...])
 
 
 class Cursor(NamedTuple):
@@ -154,7 +155,7 @@ class Loader(ABC):
     def iterate_from(self, start: Cursor, purpose: Purpose) -> Iterator[tuple[Batch, Cursor]]:
         """This rank's micro-batches in the rest of an epoch. An own loop gets its whole shares."""
         self._start, self._cursor = Cursor(start.epoch), start
-        for batch, cursor in self._delivered(start, purpose):
+        for batch, cursor in self.in_bursts(self._delivered(start, purpose)):
             heartbeat.step()
             self._cursor = cursor
             if cursor.left == 0:  # zip, for one, never asks for more.
@@ -166,6 +167,11 @@ class Loader(ABC):
     def full_pass(self, purpose: Purpose) -> Iterator[tuple[Batch, Cursor]]:
         """A whole pass, the same every time, that leaves the cursor where it is."""
         return heartbeat.steps(self._delivered(Cursor(0), purpose))
+
+    def in_bursts(self, pieces: Iterator[_Piece]) -> Iterator[_Piece]:
+        """`pieces` of a pass, each led by its batch. Several are read at a time if that is free."""
+        on_host = not self._host.capabilities.accelerator  # Else `prefetch` sets the limit.
+        return _in_bursts(pieces) if self._in_memory and on_host else pieces
 
     def state_at(self, cursor: Cursor) -> dict[str, State]:
         """The state that continues from `cursor`."""
@@ -254,9 +260,7 @@ class Loader(ABC):
                 yield batch
 
         on_device = self._deliver(batches())
-        delivered = ((batch, cursors.popleft()) for batch in on_device)
-        on_host = not self._host.capabilities.accelerator  # Else `prefetch` sets the limit.
-        return _in_bursts(delivered) if self._in_memory and on_host else delivered
+        return ((batch, cursors.popleft()) for batch in on_device)
 
     def _deliver(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         if not (self._float64_is_checked or self._host.keeps_float64()):
@@ -276,7 +280,7 @@ class Loader(ABC):
         """Check a state of this loader's kind, and complete its cursor."""
 
 
-def _in_bursts(pieces: Iterator[tuple[Batch, Cursor]]) -> Iterator[tuple[Batch, Cursor]]:
+def _in_bursts(pieces: Iterator[_Piece]) -> Iterator[_Piece]:
     """Read small batches many at a time. Between steps, the same code runs from a cold cache."""
     for first in pieces:
         size = sum(getattr(leaf, "nbytes", _BURST_BYTES) for leaf in tree.leaves(first[0]))

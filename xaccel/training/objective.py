@@ -8,7 +8,7 @@ from typing import Any, Optional
 
 from xaccel.contract import running_step, tree
 from xaccel.contract.arithmetic import Arithmetic, Probabilities
-from xaccel.contract.metrics import Average, Mean, Metrics, Total, read_step
+from xaccel.contract.metrics import Average, Mean, Metrics, Total, Unmeasured, read_step
 from xaccel.contract.scalars import Scalars
 from xaccel.contract.types import Batch, Model, Step, Tensor, Tree
 from xaccel.errors import ConfigError, DataError
@@ -18,6 +18,7 @@ from xaccel.keras.compiled import Compiled
 from xaccel.keras.layout import overrides
 from xaccel.training import output_losses
 from xaccel.training.auc import Auc
+from xaccel.training.joined_outputs import Concatenate, are_small
 from xaccel.training.measures import Measures, Output
 from xaccel.training.metric_adapters import required_arguments
 from xaccel.training.recipe import Recipe
@@ -27,11 +28,18 @@ _Found = list[tuple[Tensor, Optional[Probabilities]]]
 
 
 class Objective:
-    """For backends: call it inside autocast and the gradient's scope, compiled or not."""
+    """For backends: call it inside autocast and the gradient's scope, compiled or not.
 
-    def __init__(self, recipe: Recipe, arithmetic: Arithmetic) -> None:
+    Args:
+        concatenate: an engine that evaluates eagerly may give it. A small batch then comes back
+            `Unmeasured`, if the loss and the metrics are all named.
+    """
+
+    def __init__(
+        self, recipe: Recipe, arithmetic: Arithmetic, concatenate: Concatenate | None = None
+    ) -> None:
         self._model = model = recipe.model
-        self._arithmetic = arithmetic
+        self._arithmetic, self._concatenate = arithmetic, concatenate
         self._step = recipe.step and bind_step(recipe.step, model)
         self._loss = recipe.loss
         self._metrics = recipe.metrics
@@ -45,10 +53,11 @@ class Objective:
         # Whether to follow the step, in training and in evaluation. None until its first call.
         self._follows: dict[bool, Any] = dict.fromkeys((True, False), recipe.compile or None)
         self._measures = Measures(arithmetic, is_keras(model))
-        named = self._loss == "cross_entropy" and all(
-            m == "accuracy" for m in self._metrics.values()
+        named = all(isinstance(how, str) for how in [self._loss, *self._metrics.values()])
+        self._all_named = named and not (is_keras(model) or self._stateful)
+        self._classifies = self._loss == "cross_entropy" and all(
+            how == "accuracy" for how in self._metrics.values()
         )
-        self._classifies = named and not (is_keras(model) or self._stateful)
         losses = self._loss.values() if isinstance(self._loss, Mapping) else [self._loss]
         measures = [*losses, *self._metrics.values()]
         self._needs_activations = bool(self._aucs) or any(how in _TAKE_LOGITS for how in measures)
@@ -61,7 +70,8 @@ class Objective:
             if recipe.ranks and (notices := list(self._compiled.notices())):
                 recipe.ranks.notice(" ".join(notices))
 
-    def __call__(self, batch: Batch, rows: Tensor, training: bool) -> Metrics:
+    def __call__(self, batch: Batch, rows: Tensor, training: bool) -> Any:
+        """The batch's `Metrics`, or with `concatenate` perhaps an `Unmeasured`."""
         running_step.running.gathered_with_gradient = False
         if self._step is not None:
             return self._run_step(self._step, batch, rows, training)
@@ -77,8 +87,11 @@ class Objective:
         if weights is not None and self._compiled:
             self._compiled.require_unweighted_metrics()
         outputs, found = self._forward(inputs, training)
-        if self._classifies and not found:
-            return self._classified(outputs, targets, rows)
+        if self._all_named and not found:
+            copy = None if training else self._concatenate
+            if copy and are_small(outputs, targets):  # The next batch may reuse their memory.
+                return Unmeasured(copy([outputs]), copy([targets]), self._measure_joined)
+            return self._measure_named(outputs, targets)
         whole = Output(outputs, targets, weights, self._lookup(None, found, outputs), self._loss)
         return self._measured(whole, found, rows, training)
 
@@ -93,15 +106,20 @@ class Objective:
             self._follows[training] = _needs_following(output, scalars)
         return metrics
 
-    def _classified(self, logits: Tree, targets: Tree, rows: Tensor) -> Metrics:
-        """The commonest case, which a small model should not wait for the general rules to find."""
-        shape: Any = getattr(logits, "shape", ())
-        if not (len(shape) == 2 and shape[1] != 1 and getattr(targets, "shape", 0) == shape[:1]):
-            whole = Output(logits, targets, None, None, self._loss)
-            return self._measured(whole, [], rows, False)
-        metrics = {"loss": self._arithmetic.cross_entropy(logits, targets)}
+    def _measure_joined(self, batches: list[Unmeasured]) -> Metrics:
+        assert self._concatenate is not None
+        outputs, targets, _ = map(list, zip(*batches))
+        return self._measure_named(self._concatenate(outputs), self._concatenate(targets))
+
+    def _measure_named(self, outputs: Tree, targets: Tree) -> Metrics:
+        shape: Any = getattr(outputs, "shape", ())
+        is_table = len(shape) == 2 and shape[1] != 1 and getattr(targets, "shape", 0) == shape[:1]
+        if not (self._classifies and is_table):
+            return self._measured(Output(outputs, targets, None, None, self._loss), [], None, False)
+        # The commonest case, which a small model should not wait for the general rules to find.
+        metrics = {"loss": self._arithmetic.cross_entropy(outputs, targets)}
         for name in self._metrics:
-            metrics[name] = self._arithmetic.accuracy(logits, targets)
+            metrics[name] = self._arithmetic.accuracy(outputs, targets)
         return metrics
 
     def _measured(self, whole: Output, found: _Found, rows: Tensor, training: bool) -> Metrics:

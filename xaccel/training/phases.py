@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from xaccel.arguments import whole
 from xaccel.contract.engine import Engine, UpdateResult
-from xaccel.contract.metrics import Metrics, Observation
+from xaccel.contract.metrics import Metrics, Observation, Unmeasured
 from xaccel.contract.types import Batch, Optimizer, Step, Tree
 from xaccel.errors import ConfigError, DivergedError
 from xaccel.training.callback_list import entered
@@ -108,12 +108,12 @@ class PhaseEngines:
         norm = next((result.grad_norm for phase, result in applied if phase is self.first), None)
         return UpdateResult(metrics, bool(applied) or not due, norm)
 
-    def evaluate(self, batch: Batch, rows: int) -> Metrics | None:
+    def evaluate(self, batch: Batch, rows: int) -> Metrics | Unmeasured | None:
         if not self.first.name:
             return self.first.engine.evaluate(batch, rows)
         found: Metrics = {}
         for phase in self._phases:
-            if metrics := phase.engine.evaluate(batch, rows):
+            if isinstance(metrics := phase.engine.evaluate(batch, rows), dict):
                 found.update(self._named(phase, metrics))
         return found
 

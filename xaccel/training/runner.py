@@ -28,7 +28,7 @@ from xaccel.logs.progress_bar import ProgressBar, is_interactive
 from xaccel.logs.stored_log import StoredLog
 from xaccel.optim.factory import as_list
 from xaccel.storage import stored
-from xaccel.training import inference, keras_rules, validation_sets
+from xaccel.training import inference, keras_rules, prediction, validation_sets
 from xaccel.training.callback_list import CallbackList, check_callbacks, entered
 from xaccel.training.checkpointer import Checkpointer, Checkpoints
 from xaccel.training.logger import Logger
@@ -269,7 +269,7 @@ class EpochRunner(ABC):
         if not isinstance(pad, (numbers.Real, type(None))):
             raise ConfigError(f"pad must be the number to fill with, not {pad!r}.")
         with self._inferring(loader) as batches:
-            return inference.predict(self.backend, self._phases, batches, step, pad)
+            return prediction.predict(self.backend, self._phases, batches, step, pad)
 
     def save(self, directory: str | os.PathLike[str]) -> None:
         """Save everything that the run needs to continue, mid-epoch too."""

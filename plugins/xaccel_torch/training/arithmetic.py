@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -29,7 +28,6 @@ from xaccel_torch.training.scalars import RefusedScalars, Scalars, TorchScalars
 _HALVES = (torch.float16, torch.bfloat16)
 _IGNORED = -100
 _EPSILON = 1e-7
-_ONE_THREADS_WORK = 2**15  # torch shares larger reductions among its threads.
 
 
 def _binary_cross_entropy(logits: Tensor, targets: Tensor, reduction: str) -> Tensor:
@@ -84,11 +82,6 @@ class TorchArithmetic(Arithmetic):
 
     def accuracy(self, logits: Tensor, targets: Tensor) -> Mean:
         logits, targets = _flat_classes(logits, targets)
-        if logits.is_cpu and not torch.compiler.is_compiling():  # NumPy's calls cost far less.
-            few = logits.dtype is torch.float32 and logits.numel() < _ONE_THREADS_WORK
-            chosen = logits.numpy(force=True).argmax(-1) if few else logits.argmax(-1).numpy()
-            classes = targets.numpy()
-            return Mean(np.count_nonzero(chosen == classes), np.count_nonzero(classes != _IGNORED))
         return Mean((logits.argmax(-1) == targets).sum(), (targets != _IGNORED).sum())
 
     def elementwise(self, name: str, outputs: Tensor, targets: Tensor) -> Mean:

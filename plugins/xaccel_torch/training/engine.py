@@ -17,6 +17,7 @@ from xaccel.plugin import (
     Objective,
     Recipe,
     Step,
+    Unmeasured,
     Update,
     UpdateInterrupted,
     UpdateResult,
@@ -59,7 +60,7 @@ class TorchEngine(Engine):
             if isinstance(measure, torch.nn.Module):  # It may hold class weights.
                 measure.to(device.device)
         arithmetic = TorchArithmetic(weights.model, losses, compiled=bool(recipe.compile))
-        self._objective = Objective(recipe, arithmetic)
+        self._objective = Objective(recipe, arithmetic, None if recipe.compile else torch.cat)
         self._step = copying_metrics(self._in_precision(self._objective), device.device)
         self._predictor: tuple[Step | None, Callable[[Batch], Batch]] | None = None
         self._same_gradients = all(sync.same_on_every_rank for sync in gradients.syncs)
@@ -121,9 +122,9 @@ class TorchEngine(Engine):
             for parameter in frozen:
                 parameter.requires_grad = True
 
-    def evaluate(self, batch: Batch, rows: int) -> Metrics | None:
-        metrics = self._steps.infer(self._step, batch, rows, False)
-        return metrics and kept(metrics)
+    def evaluate(self, batch: Batch, rows: int) -> Metrics | Unmeasured | None:
+        found = self._steps.infer(self._step, batch, rows, False)
+        return kept(found) if isinstance(found, dict) else found
 
     def predict(self, batch: Batch, step: Step | None) -> Batch:
         if self._predictor is None or self._predictor[0] is not step:
