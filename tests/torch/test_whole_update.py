@@ -159,12 +159,48 @@ def test_each_update_of_a_call_has_its_own_rate(backend, calls, reads_the_rate):
     optimizer = backend.optimizers.create("sgd", model, lr=1.0, schedule=schedule)
 
     def step(model, batch):
-        return model(batch).sum() / (optimizer.param_groups[0]["lr"] if reads_the_rate else 1)
+        return model(batch).sum() * (optimizer.param_groups[0]["lr"] if reads_the_rate else 1)
 
     backend.runner(model, optimizer, step, compile="update").train_epoch([torch.ones(1, 1)] * 20)
     rates = [1] * 5 + [0.5] * 4 + [0.5**n for n in range(2, 10)] + [0.5**9] * 3
-    assert model.weight.item() == -(20 if reads_the_rate else sum(rates))
+    assert model.weight.item() == -sum(rate**2 if reads_the_rate else rate for rate in rates)
     assert (sum(calls), max(calls) > 2, optimizer.param_groups[0]["lr"]) == (20, True, 0.5**9)
+
+
+@pytest.mark.usefixtures("uncompiled")
+@pytest.mark.parametrize("place", [0, 1, 2])
+def test_a_step_that_reads_its_optimizer_trains_every_layer(backend, place):
+    def train(compile):
+        backend.seed(0)
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+        optimizer = torch.optim.Adam(model.parameters(), 0.1)
+
+        def step(model, x):
+            for n, layer in enumerate([*model, nn.functional.softplus]):
+                x = layer(x * optimizer.param_groups[0]["lr"] if n == place else x)
+            return x.mean()
+
+        backend.runner(model, optimizer, step, compile=compile).train_epoch([torch.ones(1, 2)] * 6)
+        return model.state_dict()
+
+    torch.testing.assert_close(train("update"), train(False))
+
+
+def test_a_refusal_in_the_middle_of_a_call_leaves_the_updates_before_it_counted(backend, calls):
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    schedule = xaccel.schedules.multistep([5], 0.5, per="update")
+    optimizer = backend.optimizers.create("sgd", model, lr=1.0, schedule=schedule)
+
+    def step(model, batch):
+        if optimizer.param_groups[0]["lr"] < 1:
+            print("This cannot be captured.")
+        return model(batch).sum()
+
+    runner = backend.runner(model, optimizer, step, compile="update")
+    with pytest.raises(xaccel.ConfigError, match="cannot capture"):
+        runner.train_epoch([torch.ones(1, 1)] * 20)
+    assert (calls, runner.updates, model.weight.item()) == ([1, 2, 2], 5, -5)
 
 
 def test_a_schedules_error_comes_at_its_own_update(backend, calls):
@@ -182,6 +218,19 @@ def test_a_batch_with_a_python_value_has_a_call_of_its_own(backend, calls):
     runner = descend(backend, lambda model, batch: model(batch["x"]).sum() * batch["factor"])
     runner.train_epoch([{"x": torch.ones(1, 1), "factor": 1 + n // 6} for n in range(12)])
     assert (calls, runner.model.weight.item()) == ([1] * 12, -18)
+
+
+@pytest.mark.usefixtures("uncompiled")
+@pytest.mark.parametrize("by", ["loss", "step"])
+def test_a_loss_function_and_a_temperature_are_captured(backend, by):
+    def loss(logits, labels):
+        return nn.functional.cross_entropy(logits / 2, labels)
+
+    options = {"loss": loss, "step": lambda model, batch: loss(model(batch[0]), batch[1])}
+    model, x, y = nn.Linear(2, 2), torch.eye(2), torch.tensor([0, 1])
+    expected, optimizer = loss(model(x), y).item(), torch.optim.SGD(model.parameters(), 1)
+    runner = backend.runner(model, optimizer, compile="update", **{by: options[by]})
+    assert runner.train_epoch([(x, y)]).loss == pytest.approx(expected)
 
 
 def test_a_wrong_word_is_refused(backend):

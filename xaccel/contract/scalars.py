@@ -172,7 +172,8 @@ def divided(form: Form, by: Form, divisor: Term) -> Form:
         count = by.terms[0].divisor * divisor.divisor
         return Form("shares", (Term(count, count, True),))
     if form.kind == "values":
-        return Form("shares", (divisor._replace(is_count=is_sum),))
+        term = Term(divisor.divisor, divisor.length, divisor.from_data, is_count=is_sum)
+        return Form("shares", (term,))
     if form.kind == "constant" and is_sum:
         return Form("inverse", (divisor,))
     if form.looped == 0 and is_sum:  # As in sum(losses * weights) / sum(weights).
@@ -181,7 +182,10 @@ def divided(form: Form, by: Form, divisor: Term) -> Form:
         return Form("mean", form.terms, None, divisor.divisor)
     if form.by_numbers and is_number:  # As in total / rows / columns.
         term = form.terms[0]
-        return form._replace(terms=(term._replace(divisor=term.divisor * divisor.divisor),))
+        term = Term(
+            term.divisor * divisor.divisor, term.length, term.from_data, None, term.is_count
+        )
+        return Form("mean", (term,), by_numbers=True)
     if is_number and form.penalty is None:
         return form
     if (form.by_numbers and is_sum) or (

@@ -64,11 +64,17 @@ class Measures:
             )
         loss = self._of_function("loss", value, output, output.weights, scalars, rows)
         function, given, ignored = scalars.first_loss or ("", None, None)
+        probabilities = output.probabilities
         if function == "binary_cross_entropy" and given is output.values:
-            output = output._replace(probabilities=output.probabilities or Probabilities(None))
-        if function in _LOSS_FUNCTIONS:
-            output = output._replace(loss=_LOSS_FUNCTIONS[function])
-        return loss, output if ignored is None else output._replace(ignored=ignored)
+            probabilities = probabilities or Probabilities(None)
+        return loss, Output(  # torch 2.6 cannot compile `_replace`.
+            output.values,
+            output.targets,
+            output.weights,
+            probabilities,
+            _LOSS_FUNCTIONS.get(function, output.loss),
+            output.ignored if ignored is None else ignored,
+        )
 
     def metric(self, name: str, how: str | Measure, output: Output, rows: Tensor) -> MetricValue:
         if isinstance(how, str):

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from xaccel_torch import compiler_internals, internals
 from xaccel_torch.optimizers.formulas import Slots
@@ -30,6 +31,28 @@ def expose_loss(step: GraphModule) -> None:
     output = next(node for node in step.graph.nodes if node.op == "output")
     output.args = ((*output.args[0], *mark.args),)
     step.recompile()
+
+
+def lift_tensors(step: GraphModule) -> list[Tensor]:
+    """Make the tensors that the graph holds itself into its last inputs, and return them.
+
+    Only an input is trained. Dynamo leaves weights in the graph once a step has read an optimizer.
+    """
+    graph, inputs = step.graph, dict[str, tuple[Node, Tensor]]()
+    for node in list(graph.nodes):
+        if node.op not in ("get_attr", "call_module"):
+            continue
+        held = attrgetter(node.target)(step)
+        if node.op == "call_module" and any(p.requires_grad for p in held.parameters()):
+            raise cannot_capture(f"torch.compile does not look inside its {type(held).__name__}")
+        if isinstance(held, Tensor):
+            if node.target not in inputs:
+                with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):
+                    inputs[node.target] = graph.placeholder(f"lifted_{len(inputs)}"), held
+            node.replace_all_uses_with(inputs[node.target][0])
+            graph.erase_node(node)
+    step.recompile()
+    return [tensor for _, tensor in inputs.values()]
 
 
 class Sums:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import operator
@@ -43,6 +44,7 @@ from xaccel_torch.training.whole_update.program import (
     Program,
     Sums,
     expose_loss,
+    lift_tensors,
     mark_loss,
 )
 from xaccel_torch.training.whole_update.state import OptimizerInputs, cannot_capture
@@ -91,7 +93,8 @@ class CompiledUpdate:
                     continue
                 self._adds, self._applies, self._result = bool(found) or not last, last, None
                 with mark("update"):
-                    found += self._run_step(batch, rows) if rows else ()
+                    if rows:
+                        self._run_step(batch, rows, found)
                     result = self._result or self._finish_uncompiled()
             if update.look_ahead is None or not self._has_repeated(before):
                 return result._replace(metrics=found)
@@ -125,14 +128,19 @@ class CompiledUpdate:
         return is_same and self._captures < _MOST_CAPTURES
 
     def _run_later(self, updates: list[LaterUpdate]) -> list[Metrics]:
-        """Run them, up to any whose step compiles anew, as one that reads a moving rate does."""
+        """The metrics of those that ran. A step that reads a moving rate ends them early."""
         factory, program, found = self._device.optimizers, self._last_program, list[Metrics]()
         for rates, alike in itertools.groupby(updates, operator.attrgetter("rates")):
             for optimizer, own in zip(self._recipe.optimizers, rates):
                 if factory.moves_per_update(optimizer):
                     factory.set_rates(optimizer, own)
             self._refresh()
-            found += self._captured([each[:2] for each in alike])
+            try:
+                self._captured([each[:2] for each in alike], found)
+            except Exception:
+                if self._result is None:  # It came from the graph, so weights may have moved.
+                    raise
+                break  # The step did not compile. The next call finds that, with these counted.
             if not self._has_repeated(program):
                 break
         return found
@@ -154,14 +162,14 @@ class CompiledUpdate:
             return UpdateResult((), applied)
         return UpdateResult((), applied, torch.zeros(()) if outcome.norm is None else outcome.norm)
 
-    def _run_step(self, batch: Batch, rows: int) -> list[Metrics]:
+    def _run_step(self, batch: Batch, rows: int, found: list[Metrics]) -> None:
         if not self._captures:
             self._recipe.on_compile()
         try:
             if self._captures < _MOST_CAPTURES:
-                return self._captured([(batch, rows)])
+                return self._captured([(batch, rows)], found)
             with torch.compiler.set_stance("eager_on_recompile"):
-                return self._captured([(batch, rows)])
+                return self._captured([(batch, rows)], found)
         except compiler_internals.compiler_errors() as error:
             buffers = NormRollback(self._weights.statistics())
             buffers.remember()
@@ -188,7 +196,9 @@ class CompiledUpdate:
 
     def _compile_backend(self, step: GraphModule, examples: list[Any]) -> Compiled:
         """The backend for torch.compile. What it returns is called in the step's place."""
+        step = GraphModule(step, copy.deepcopy(step.graph))  # Dynamo goes on reading its own.
         expose_loss(step)
+        lifted = lift_tensors(step)
         self._captures += 1
         if self._captures == _MOST_CAPTURES:
             self._device.ranks.notice(
@@ -196,8 +206,9 @@ class CompiledUpdate:
                 "some state in Python keeps changing. Any further kind runs uncompiled. Pad the "
                 "batches, keep counters in buffers, or use compile=True."
             )
-        trained = [n for n, each in enumerate(examples) if getattr(each, "requires_grad", False)]
-        return functools.partial(self._run_captured, step, trained, {})
+        trained = [n for n, x in enumerate(examples + lifted) if getattr(x, "requires_grad", False)]
+        run = functools.partial(self._run_captured, step, trained, {})
+        return (lambda *inputs: run(*inputs, *lifted)) if lifted else run
 
     def _run_captured(
         self, step: GraphModule, trained: list[int], programs: dict[Any, Any], *inputs: Any
@@ -208,7 +219,7 @@ class CompiledUpdate:
             program = self._program_for(step, trained, programs, inputs)
             reusable = self._update.look_ahead and not program.binding.finish.purpose.fresh
             self._last_program = (programs, program) if reusable else None
-        self._may_have_applied = self._applies
+        self._may_have_applied, self._result = self._applies, None
         outputs, outcome = program(inputs)
         self._result = self._conclude(program.binding, outcome)
         return outputs
@@ -265,12 +276,15 @@ class CompiledUpdate:
 
 def _capture_each(
     step: Callable[[Batch, int], Metrics], backend: Callable[..., Compiled]
-) -> Callable[[list[tuple[Batch, int]]], list[Metrics]]:
-    """`step` on each batch, behind its guards. The compiler is slow to enter, so that is once."""
+) -> Callable[[list[tuple[Batch, int]], list[Metrics]], None]:
+    """A function that runs the captured `step` on each batch, and appends its metrics to a list.
+
+    The guards check every batch, but the slow entry into torch.compile is made only once.
+    """
     step = with_own_code(step)
 
-    def each(batches: list[tuple[Batch, int]]) -> list[Metrics]:
-        return list(itertools.starmap(step, batches))
+    def each(batches: list[tuple[Batch, int]], found: list[Metrics]) -> None:
+        found.extend(itertools.starmap(step, batches))
 
     compiler_internals.skip_frame(each)
     return torch.compile(each, backend=backend, fullgraph=True, dynamic=False)
