@@ -118,7 +118,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def is_small(tensor: torch.Tensor) -> bool:
-    """Whether dozens like it can be kept on the device, beside a model that fills it."""
+    """Whether a copy of it on the device costs little, even beside a model that fills that."""
     return is_plain(tensor) and tensor.nbytes <= _SMALL_BYTES
 
 

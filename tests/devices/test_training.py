@@ -134,9 +134,17 @@ def test_predict_waits_for_the_device_once_for_many_small_batches(backend):
     rows = np.arange(200, dtype=np.float32)
     runner, before = backend.runner(nn.Identity()), xaccel_sim.host_syncs()
     found = runner.predict(backend.loader((rows,), batch_size=2), step)
-    assert xaccel_sim.host_syncs() - before == 2  # After 64 batches, and after the other 36.
+    assert xaccel_sim.host_syncs() - before == 4  # After every 64 tensors, and at the end.
     assert np.array_equal(found["doubled"], rows * 2)
     assert (found["odd"][0].tolist(), found["odd"][1]) == ([False, True] * 100, None)
+
+
+def test_predict_keeps_only_a_few_mebibytes_of_many_small_outputs_on_the_device(backend):
+    runner, before = backend.runner(nn.Identity()), xaccel_sim.host_syncs()
+    data = backend.loader((np.ones((4, 2**16), np.float32),), batch_size=1)
+    found = runner.predict(data, lambda model, batch: [batch[0] + n for n in range(8)])
+    assert xaccel_sim.host_syncs() - before == 2  # Each batch gives 2 MiB.
+    assert [each.mean() for each in found] == list(range(1, 9))
 
 
 def test_predict_keeps_no_large_output_on_the_device(backend):

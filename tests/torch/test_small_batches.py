@@ -62,6 +62,14 @@ def test_batches_of_mixed_lengths_and_types_each_count_once(backend):
     assert backend.runner(nn.Identity(), loss="mae").evaluate(batches).loss == total / 45
 
 
+def test_targets_may_have_the_other_half_type_than_autocast(backend):
+    batches = [(torch.ones(2), torch.full((2,), 3, dtype=torch.float16))] * 4
+    runner = backend.runner(nn.Identity(), loss="mse", precision="bf16")
+    assert runner.evaluate(batches).loss == 4
+    with torch.autocast("cpu", torch.bfloat16):
+        assert runner.evaluate(batches).loss == 4
+
+
 def test_an_error_shows_the_batchs_own_shape_and_leaves_nothing_for_the_next_call(backend):
     runner = backend.runner(nn.Identity(), loss="mae")
     good, bad = (torch.ones(2, 3), torch.zeros(2, 3)), (torch.ones(2, 3), torch.zeros(2, 4))

@@ -203,6 +203,21 @@ def test_a_refusal_in_the_middle_of_a_call_leaves_the_updates_before_it_counted(
     assert (calls, runner.updates, model.weight.item()) == ([1, 2, 2], 5, -5)
 
 
+def test_after_an_error_in_the_graph_the_count_shows_its_batch(backend, calls, tmp_path):
+    runner = descend(backend, lambda model, batch: model.weight[batch].sum())
+    with pytest.raises(IndexError):
+        runner.train_epoch([torch.tensor([int(n == 10)]) for n in range(20)])
+    assert (calls, runner.updates, runner.model.weight.item()) == ([1, 2, 4], 10, -10)
+    with pytest.raises(xaccel.XaccelError, match="checkpoint"):
+        runner.save(tmp_path / "saved")
+
+
+def test_a_step_that_takes_its_batch_apart_shares_a_call_too(backend, calls):
+    runner = descend(backend, lambda model, batch: model(batch.pop("x")).sum())
+    runner.train_epoch(backend.loader({"x": torch.ones(7, 1)}, batch_size=1))
+    assert (calls, runner.model.weight.item()) == ([1, 2, 4], -7)
+
+
 def test_a_schedules_error_comes_at_its_own_update(backend, calls):
     model = nn.Linear(1, 1, bias=False)
     nn.init.zeros_(model.weight)

@@ -88,7 +88,12 @@ class UpdateInterrupted(BaseException):
     """For backends: raise it `from` an error that came once the weights may have begun to change.
 
     The user gets the original error, and the runner knows that it cannot simply try again.
+    `updates` is how many this call had finished before the one that failed.
     """
+
+    def __init__(self, updates: int = 0) -> None:
+        super().__init__()
+        self.updates = updates
 
 
 class Engine(ABC):

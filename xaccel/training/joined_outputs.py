@@ -12,7 +12,7 @@ from typing import Any
 from xaccel.contract.metrics import Metrics, Unmeasured
 from xaccel.contract.types import Tensor, Tree
 
-Concatenate = Callable[[list[Tensor]], Tensor]
+JoinRows = Callable[[list[Tensor]], Tensor]
 """Joins tensors on their first axis, in new memory."""
 
 _MOST_BATCHES = 128
@@ -22,7 +22,8 @@ _MOST_ELEMENTS = 2**14  # In one batch's outputs. With more, the copy costs more
 def are_small(outputs: Tree, targets: Tree) -> bool:
     """Whether each is one tensor with rows, and worth joining with other batches'."""
     shape: Any = getattr(outputs, "shape", ())
-    return bool(shape and getattr(targets, "shape", ())) and math.prod(shape) <= _MOST_ELEMENTS
+    size = math.prod(shape) if shape and getattr(targets, "shape", ()) else None
+    return isinstance(size, int) and size <= _MOST_ELEMENTS  # A jagged tensor's is symbolic.
 
 
 class JoinedOutputs:
@@ -37,7 +38,7 @@ class JoinedOutputs:
         outputs, targets, measure = batch
         layout = outputs.shape, outputs.dtype, targets.shape, targets.dtype
         if layout != self._layout:
-            if not self._waiting:
+            if not self._waiting:  # Those that wait must all be alike, to be joined.
                 self._layout = layout
             return measure([batch])
         self._waiting.append(batch)

@@ -1,4 +1,4 @@
-"""Offers an engine the next few updates, so that it can run them in one call of a graph.
+"""Offers an engine the next few updates, so that it can run them all in one call.
 
 Schedules are worked out ahead. Calls are shortened while they take over a tenth of a second, since
 Ctrl-C and SIGTERM wait for one to end. Data is not read early where that could draw random numbers

@@ -176,7 +176,7 @@ class UpdateLoop:
         try:
             result = run(update)
         except UpdateInterrupted as interrupted:
-            causes = [interrupted.__cause__ or interrupted]
+            causes, finished = [interrupted.__cause__ or interrupted], interrupted.updates
         else:
             self._state.half_applied |= result.applied  # Until `_commit` has counted it.
             if result.applied and not self._alone:
@@ -186,7 +186,9 @@ class UpdateLoop:
             return result
         finally:
             running.micro_batches = 0
-        if not isinstance(causes[0], XaccelError):  # Our own refusals come before any weight moves.
+        # Our own refusals come before the failed update moves any weight.
+        if finished or not isinstance(causes[0], XaccelError):
+            self._state.updates += finished  # So that the count shows which batch failed.
             self._state.half_applied = True
         raise causes.pop()  # In a variable, it would form a cycle with its own traceback.
 

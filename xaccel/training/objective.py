@@ -18,7 +18,7 @@ from xaccel.keras.compiled import Compiled
 from xaccel.keras.layout import overrides
 from xaccel.training import output_losses
 from xaccel.training.auc import Auc
-from xaccel.training.joined_outputs import Concatenate, are_small
+from xaccel.training.joined_outputs import JoinRows, are_small
 from xaccel.training.measures import Measures, Output
 from xaccel.training.metric_adapters import required_arguments
 from xaccel.training.recipe import Recipe
@@ -31,15 +31,15 @@ class Objective:
     """For backends: call it inside autocast and the gradient's scope, compiled or not.
 
     Args:
-        concatenate: an engine that evaluates eagerly may give it. A small batch then comes back
+        join: an engine that evaluates eagerly may give it. A small batch then comes back
             `Unmeasured`, if the loss and the metrics are all named.
     """
 
     def __init__(
-        self, recipe: Recipe, arithmetic: Arithmetic, concatenate: Concatenate | None = None
+        self, recipe: Recipe, arithmetic: Arithmetic, join: JoinRows | None = None
     ) -> None:
         self._model = model = recipe.model
-        self._arithmetic, self._concatenate = arithmetic, concatenate
+        self._arithmetic, self._join = arithmetic, join
         self._step = recipe.step and bind_step(recipe.step, model)
         self._loss = recipe.loss
         self._metrics = recipe.metrics
@@ -71,7 +71,7 @@ class Objective:
                 recipe.ranks.notice(" ".join(notices))
 
     def __call__(self, batch: Batch, rows: Tensor, training: bool) -> Any:
-        """The batch's `Metrics`, or with `concatenate` perhaps an `Unmeasured`."""
+        """The batch's `Metrics`, or with `join` perhaps an `Unmeasured`."""
         running_step.running.gathered_with_gradient = False
         if self._step is not None:
             return self._run_step(self._step, batch, rows, training)
@@ -88,9 +88,10 @@ class Objective:
             self._compiled.require_unweighted_metrics()
         outputs, found = self._forward(inputs, training)
         if self._all_named and not found:
-            copy = None if training else self._concatenate
-            if copy and are_small(outputs, targets):  # The next batch may reuse their memory.
-                return Unmeasured(copy([outputs]), copy([targets]), self._measure_joined)
+            if self._join and not training and are_small(outputs, targets):
+                # Joining one tensor copies it. The next batch may be written into its memory.
+                copies = self._join([outputs]), self._join([targets])
+                return Unmeasured(*copies, self._measure_joined)
             return self._measure_named(outputs, targets)
         whole = Output(outputs, targets, weights, self._lookup(None, found, outputs), self._loss)
         return self._measured(whole, found, rows, training)
@@ -107,9 +108,9 @@ class Objective:
         return metrics
 
     def _measure_joined(self, batches: list[Unmeasured]) -> Metrics:
-        assert self._concatenate is not None
+        assert self._join is not None
         outputs, targets, _ = map(list, zip(*batches))
-        return self._measure_named(self._concatenate(outputs), self._concatenate(targets))
+        return self._measure_named(self._join(outputs), self._join(targets))
 
     def _measure_named(self, outputs: Tree, targets: Tree) -> Metrics:
         shape: Any = getattr(outputs, "shape", ())

@@ -112,7 +112,7 @@ class PhaseEngines:
         if not self.first.name:
             return self.first.engine.evaluate(batch, rows)
         found: Metrics = {}
-        for phase in self._phases:
+        for phase in self._phases:  # Each has a step, so none leaves its batch unmeasured.
             if isinstance(metrics := phase.engine.evaluate(batch, rows), dict):
                 found.update(self._named(phase, metrics))
         return found

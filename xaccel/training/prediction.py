@@ -5,33 +5,65 @@ from __future__ import annotations
 import numpy as np
 
 from xaccel.contract import tree
-from xaccel.contract.types import Array, Indices, Step, Tree
+from xaccel.contract.types import Array, Indices, Step, Tensor, Tree
 from xaccel.distributed.collectives import concatenate
 from xaccel.errors import DataError
 from xaccel.hooks import BackendHooks
 from xaccel.training.inference import Pass
 from xaccel.training.phases import PhaseEngines
 
-_BATCHES_BETWEEN_FETCHES = 64
+_MOST_WAITING_BYTES = 2**22
+_LEAST_BYTES = 2**16  # What a tiny tensor counts for, so that no more than 64 wait.
+
+
+class _Outputs:
+    """This rank's, by batch. Those that stay on the device are fetched together, with one wait."""
+
+    def __init__(self, host: BackendHooks) -> None:
+        self._host = host
+        self._batches: list[Tree] = []
+        self._waiting: dict[int, list[Tensor]] = {}  # By the batch's place.
+        self._waiting_bytes = 0
+
+    def add(self, outputs: Tree) -> Tree:
+        """Keep a copy, and return it."""
+        self._batches.append(copy := tree.map_leaves(self._host.set_aside, outputs))
+        if type(copy) is np.ndarray:
+            return copy
+        if tensors := list(filter(self._host.is_tensor, tree.leaves(copy))):
+            self._waiting[len(self._batches) - 1] = tensors
+            self._waiting_bytes += sum(max(each.nbytes, _LEAST_BYTES) for each in tensors)
+        if self._waiting_bytes >= _MOST_WAITING_BYTES:
+            self.fetch()
+        return copy
+
+    def fetch(self) -> list[Tree]:
+        """Every batch's, as arrays."""
+        host, batches = self._host, self._batches
+        arrays = iter(host.fetch_all([x for tensors in self._waiting.values() for x in tensors]))
+
+        def as_array(leaf: Tree) -> Tree:
+            return next(arrays) if host.is_tensor(leaf) else leaf
+
+        for place in self._waiting:
+            batches[place] = tree.map_leaves(as_array, batches[place])
+        self._waiting, self._waiting_bytes = {}, 0
+        return batches
 
 
 def predict(
     host: BackendHooks, phases: PhaseEngines, data: Pass, step: Step | None, pad: float | None
 ) -> Tree:
     """The outputs of one pass as NumPy arrays, in dataset order, on every rank."""
-    indices, numbers, mine, waiting = data.loader.indices(), [], [], []
+    indices, numbers, kept = data.loader.indices(), [], _Outputs(host)
     with data.micro_batches("predict") as micro_batches, phases.mode(training=False):
         for number, batch, rows, samples in micro_batches:
             outputs = phases.predict(batch, step)
             if rows:
                 numbers.append(number)
-                waiting.append(tree.map_leaves(host.set_aside, outputs))
                 # A step may return a row for each token instead.
-                _check_rows(waiting[-1], "the output", None if step else (rows, samples))
-            if len(waiting) == _BATCHES_BETWEEN_FETCHES:
-                mine += _fetched(host, waiting)
-                waiting = []
-        mine += _fetched(host, waiting)
+                _check_rows(kept.add(outputs), "the output", None if step else (rows, samples))
+        mine = kept.fetch()
     data.loader.check_full_pass()
     shared = host.mesh.data.share((indices, numbers, list(map(tree.plain, mine))))
     sampled = [each for each, _, _ in shared if each is not None]
@@ -45,15 +77,6 @@ def predict(
     # The first tree only lends its container types, which the other ranks' have lost.
     trees = [(mine or batches)[0], *batches]
     return tree.zip_leaves(lambda found: _join(found[1:], indices, pad), trees)
-
-
-def _fetched(host: BackendHooks, batches: list[Tree]) -> list[Tree]:
-    """With arrays for the tensors that are still on the device. This waits for it once."""
-    others = [each for each in batches if type(each) is not np.ndarray]
-    if not (tensors := list(filter(host.is_tensor, tree.leaves(others)))):
-        return batches
-    arrays = iter(host.fetch_all(tensors))
-    return [tree.map_leaves(lambda x: next(arrays) if host.is_tensor(x) else x, b) for b in batches]
 
 
 def _check_rows(output: Tree, name: str, allowed: tuple[int, int] | None) -> None:

@@ -155,6 +155,14 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in _HALVES else tensor
 
 
+def join_rows(tensors: list[Tensor]) -> Tensor:
+    """In new memory, and of the same dtype. Under autocast, `cat` refuses the other half type."""
+    if len(tensors) == 1:
+        return tensors[0].clone()
+    with torch.autocast(tensors[0].device.type, enabled=False):
+        return torch.cat(tensors)
+
+
 def _spread(leading: Any, values: Tensor) -> Tensor:
     """A mask or weights for the first axes of `values`, repeated along the others."""
     tensor = torch.as_tensor(leading, device=values.device)

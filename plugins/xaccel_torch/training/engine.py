@@ -27,7 +27,7 @@ from xaccel_torch import compiler_internals
 from xaccel_torch.device import TorchDevice
 from xaccel_torch.optimizers.state import parameters_of, widen_state
 from xaccel_torch.tensors import autocast
-from xaccel_torch.training.arithmetic import TorchArithmetic
+from xaccel_torch.training.arithmetic import TorchArithmetic, join_rows
 from xaccel_torch.training.divergence import DivergenceTracer
 from xaccel_torch.training.gradients import Gradients
 from xaccel_torch.training.graph_outputs import copying_metrics, with_own_code
@@ -60,7 +60,7 @@ class TorchEngine(Engine):
             if isinstance(measure, torch.nn.Module):  # It may hold class weights.
                 measure.to(device.device)
         arithmetic = TorchArithmetic(weights.model, losses, compiled=bool(recipe.compile))
-        self._objective = Objective(recipe, arithmetic, None if recipe.compile else torch.cat)
+        self._objective = Objective(recipe, arithmetic, None if recipe.compile else join_rows)
         self._step = copying_metrics(self._in_precision(self._objective), device.device)
         self._predictor: tuple[Step | None, Callable[[Batch], Batch]] | None = None
         self._same_gradients = all(sync.same_on_every_rank for sync in gradients.syncs)

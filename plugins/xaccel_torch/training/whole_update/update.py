@@ -37,7 +37,7 @@ from xaccel_torch.training.metrics import kept
 from xaccel_torch.training.norm_rollback import NormRollback
 from xaccel_torch.training.whole_update.cuda_graph import Replayed
 from xaccel_torch.training.whole_update.graph import Finish, Loss, Outcome, Purpose
-from xaccel_torch.training.whole_update.look_ahead import alike_updates
+from xaccel_torch.training.whole_update.look_ahead import alike_updates, layout_of
 from xaccel_torch.training.whole_update.program import (
     Binding,
     Compiled,
@@ -83,7 +83,7 @@ class CompiledUpdate:
     def run(self, update: Update) -> UpdateResult:
         if update.look_ahead is None:
             self._last_program = None
-        before = self._last_program
+        before, runs_later = self._last_program, False
         found: list[Metrics] = []
         self._update, self._may_have_applied = update, False
         self._refresh()
@@ -92,17 +92,18 @@ class CompiledUpdate:
                 if not (rows or last):
                     continue
                 self._adds, self._applies, self._result = bool(found) or not last, last, None
+                layout = before and layout_of(batch)  # Now, since the step may take it apart.
                 with mark("update"):
                     if rows:
                         self._run_step(batch, rows, found)
                     result = self._result or self._finish_uncompiled()
-            if update.look_ahead is None or not self._has_repeated(before):
-                return result._replace(metrics=found)
-            found += self._run_later(alike_updates(batch, rows, update.look_ahead))
-            return result._replace(metrics=found, updates=len(found))
+            if update.look_ahead and layout and self._has_repeated(before):
+                runs_later = True
+                self._run_later(alike_updates(layout, rows, update.look_ahead), found)
+            return result._replace(metrics=found, updates=len(found) if runs_later else 1)
         except BaseException as error:
             if self._may_have_applied:
-                raise UpdateInterrupted from error
+                raise UpdateInterrupted(len(found) if runs_later else 0) from error
             raise
         finally:
             self._update = _NO_UPDATE  # It refers to the loader.
@@ -127,9 +128,9 @@ class CompiledUpdate:
         is_same = program is not None and self._last_program is program
         return is_same and self._captures < _MOST_CAPTURES
 
-    def _run_later(self, updates: list[LaterUpdate]) -> list[Metrics]:
-        """The metrics of those that ran. A step that reads a moving rate ends them early."""
-        factory, program, found = self._device.optimizers, self._last_program, list[Metrics]()
+    def _run_later(self, updates: list[LaterUpdate], found: list[Metrics]) -> None:
+        """Add the metrics of each that runs. A step that reads a moving rate ends them early."""
+        factory, program = self._device.optimizers, self._last_program
         for rates, alike in itertools.groupby(updates, operator.attrgetter("rates")):
             for optimizer, own in zip(self._recipe.optimizers, rates):
                 if factory.moves_per_update(optimizer):
@@ -143,7 +144,6 @@ class CompiledUpdate:
                 break  # The step did not compile. The next call finds that, with these counted.
             if not self._has_repeated(program):
                 break
-        return found
 
     def _conclude(self, binding: Binding, outcome: Outcome) -> UpdateResult:
         """After each batch's gradients have been added up or applied."""
