@@ -94,9 +94,11 @@ def test_what_would_only_happen_again_or_was_asked_for_is_not_retried(
 
 def test_a_signalled_launcher_restarts_nothing_even_if_a_rank_then_fails(script, start):
     source = """
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        received = []
+        signal.signal(signal.SIGTERM, lambda *_: received.append(1))
         print("started")
-        signal.sigwait([signal.SIGTERM])
+        while not received:
+            time.sleep(0.01)
         raise OSError("disk full")
     """
     process = start(*script(source, "--max-restarts", 3))

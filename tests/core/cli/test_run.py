@@ -132,9 +132,11 @@ def test_a_second_sigterm_ends_the_job_without_waiting_for_the_grace(script, sta
 
 
 SAVING = """
-signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+received = []
+signal.signal(signal.SIGTERM, lambda *_: received.append(1))
 print("ready")
-signal.sigwait([signal.SIGTERM])
+while not received:
+    time.sleep(0.01)
 """
 
 
